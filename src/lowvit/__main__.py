@@ -1,0 +1,3 @@
+from lowvit.cli.main import main
+
+main()

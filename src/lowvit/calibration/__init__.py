@@ -1,0 +1,1 @@
+"""Choosing steps, and adjusting weights, before any training."""

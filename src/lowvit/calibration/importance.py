@@ -1,0 +1,59 @@
+"""How much each activation matters to the model's output, from its gradients. Needs no labels."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.console import track
+from lowvit.quant.trace import hooked, output_tensor
+
+_CHUNK = 4  # images in a backward pass, which is what bounds memory here
+
+
+@dataclass
+class Importance:
+    """Mean squared gradients of one tensor, as a product of two factors that each average 1."""
+
+    tokens: Tensor  # the tensor's shape, with 1 for the last axis
+    channels: Tensor  # the last axis
+
+    def elements(self) -> Tensor:
+        return self.tokens * self.channels
+
+
+def _normalised(squares: Tensor) -> Tensor:
+    # The floor stands for what a local gradient cannot see, such as the harm of clipping a token that is ignored.
+    return 0.9 * squares / squares.mean().clamp_min(1e-30) + 0.1
+
+
+def measure(model: nn.Module, images: Tensor, modules: list[nn.Module]) -> dict[nn.Module, Importance]:
+    """The importance of each module's output, on its first use in a forward pass."""
+    tokens: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    channels: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    outputs: dict[nn.Module, Tensor] = {}
+
+    def keep(module: nn.Module, args: Any, output: Any) -> None:
+        if output_tensor(output).requires_grad:
+            outputs.setdefault(module, output_tensor(output))
+
+    generator = torch.Generator().manual_seed(0)
+    # Small images leave room for more in a pass.
+    chunks = images.split(max(_CHUNK, _CHUNK * 224**2 // images[0, 0].numel()))
+    with torch.enable_grad(), hooked(modules, after=keep):
+        for chunk in track(chunks, "Weighing activations", len(chunks), "batches"):
+            outputs.clear()
+            result = output_tensor(model(chunk.clone().requires_grad_()))
+            # Projecting on a random direction makes a squared gradient estimate the squared change in the output.
+            direction = torch.randn(result.shape, generator=generator).to(result)
+            grads = torch.autograd.grad(result, list(outputs.values()), direction, materialize_grads=True)
+            for module, grad in zip(outputs, grads, strict=True):
+                squares = grad.square()
+                tokens[module].append(squares.mean(-1, keepdim=True))
+                channels[module].append(squares.flatten(0, -2).sum(0))
+    return {
+        module: Importance(_normalised(torch.cat(tokens[module])), _normalised(torch.stack(channels[module]).sum(0)))
+        for module in tokens
+    }

@@ -1,0 +1,153 @@
+"""Calibration from start to end, and the public ``quantize``."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.calibration.importance import Importance, measure
+from lowvit.calibration.ranges import fit_activation, fit_weight
+from lowvit.calibration.reconstruction import Reconstruction
+from lowvit.calibration.rounding import round_weights
+from lowvit.calibration.transforms import remove_outliers
+from lowvit.console import bar, log
+from lowvit.errors import LowvitError, check_range, suggestion
+from lowvit.quant.convert import apply_plan, blocks_of, coverage, make_plan
+from lowvit.quant.layers import QLinear, Weighted, quantized_layers
+from lowvit.quant.options import QuantOptions
+from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers, set_enabled
+from lowvit.quant.trace import evaluating, hooked
+
+Model = TypeVar("Model", bound=nn.Module)
+Effort = Literal["ranges", "quick", "thorough"]
+
+
+@dataclass(frozen=True)
+class CalibrationOptions:
+    calib: Effort | None = None
+    """ranges only fits steps; quick also adjusts weights to their rounding; thorough then trains each block to
+    match the float one. Default: thorough with --epochs 0, otherwise quick."""
+    calib_images: int | None = None
+    """Training images to calibrate on. Default: 128 at 224 pixels, and up to 2048 of smaller ones."""
+    calib_steps: int = 200
+    """Optimizer steps for each block in thorough calibration."""
+    rotate: bool = True
+    """Spread outliers with rotations that fold into the weights."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, fields="calib_images calib_steps")
+        if self.calib not in (None, "ranges", "quick", "thorough"):
+            raise LowvitError(f"--calib must be ranges, quick or thorough, not {self.calib!r}.")
+
+    def images(self, pixels: int) -> int:
+        return self.calib_images or min(max(128 * 224**2 // pixels, 32), 2048)
+
+
+@torch.no_grad()
+def _fit(model: nn.Module, images: Tensor, importance: dict[nn.Module, Importance], adjust_weights: bool) -> None:
+    """Fit each quantizer as one forward pass reaches it, so that it sees the errors of those before it."""
+    layers = [layer for layer in quantized_layers(model).values() if isinstance(layer, Weighted)]
+    activations = [q for q in quantizers(model).values() if not isinstance(q, WeightQuantizer)]
+    pending: set[nn.Module] = {*layers, *activations}
+
+    def reach(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if module not in pending:
+            return
+        pending.remove(module)
+        weights = importance.get(module)
+        if isinstance(module, Quantizer):
+            fit_activation(module, args[0], weights and weights.elements())
+            module.enabled = True
+        elif isinstance(module, Weighted):
+            if module.input_quantizer:
+                reach(module.input_quantizer, args)
+            if quantizer := module.weight_quantizer:
+                quantizer.enabled = True
+                if adjust_weights and weights and isinstance(module, QLinear) and not quantizer.spec.binary:
+                    round_weights(module, args[0], weights.tokens)
+                else:
+                    fit_weight(quantizer, module.weight)
+        progress.update()
+
+    with bar("Calibrating", len(pending), "tensors") as progress, hooked(pending, before=reach):
+        model(images)
+
+
+def _weigh(model: nn.Module, images: Tensor) -> dict[nn.Module, Importance]:
+    set_enabled(model, False)
+    watched = [m for m in model.modules() if isinstance(m, Quantizer | QLinear) and type(m) is not WeightQuantizer]
+    return measure(model, images, [*watched, *blocks_of(model).values()])
+
+
+def fit_ranges(model: nn.Module, images: Tensor) -> None:
+    """Fit the steps of a converted model, leaving its weights alone."""
+    _fit(model, images, _weigh(model, images), adjust_weights=False)
+
+
+def calibrate(
+    model: nn.Module, images: Tensor, quant: QuantOptions, options: CalibrationOptions, seed: int = 0
+) -> nn.Module:
+    """Convert and calibrate the float ``model`` in place. Returns a float copy in the same basis."""
+    plan = make_plan(model, images[:2], quant)
+    with evaluating(model):
+        if options.rotate:
+            remove_outliers(model, images, seed)
+        original = copy.deepcopy(model)
+        apply_plan(model, plan)
+        importance = _weigh(model, images)
+        if options.calib == "thorough":
+            with Reconstruction(model, original, images, importance, options.calib_steps, seed).attached():
+                _fit(model, images, importance, adjust_weights=True)
+        else:
+            _fit(model, images, importance, adjust_weights=options.calib != "ranges")
+    log.warning("%s", coverage(model))
+    return original
+
+
+def _gather(batches: Iterable[Any] | Tensor, options: CalibrationOptions) -> Tensor:
+    taken: list[Tensor] = []
+    for batch in [batches] if isinstance(batches, Tensor) else batches:
+        if isinstance(batch, Mapping):
+            batch = batch.get("pixel_values")
+        elif isinstance(batch, tuple | list):
+            batch = batch[0]
+        if not (isinstance(batch, Tensor) and batch.is_floating_point() and batch.ndim > 2):
+            raise LowvitError("Calibration batches must be float tensors as the model takes them, or (images, labels).")
+        taken.append(batch.detach())
+        wanted = options.images(batch[0, 0].numel())
+        if sum(map(len, taken)) >= wanted:
+            break
+    if not taken:
+        raise LowvitError("The calibration data is empty. Pass a few batches of training images.")
+    return torch.cat(taken)[:wanted]
+
+
+def quantize(
+    model: Model,
+    wbits: int | None = None,
+    abits: int | None = None,
+    *,
+    calibration: Iterable[Any] | Tensor,
+    **options: Any,
+) -> Model:
+    """Quantize ``model`` in place, calibrate it, and return it. Do this before building an optimizer or DDP.
+
+    ``calibration`` yields normalised training images: tensors, ``(images, labels)`` pairs, or mappings with
+    ``pixel_values``. ``options`` are the quantizer and calibration flags of ``lowvit train``, with underscores.
+    """
+    options = {
+        key: (value,) if key in ("override", "exclude") and isinstance(value, str) else value
+        for key, value in options.items()
+    }
+    known = [{field.name for field in fields(kind)} for kind in (QuantOptions, CalibrationOptions)]
+    for key in options.keys() - known[0] - known[1]:
+        raise LowvitError(f"quantize has no option {key!r}.{suggestion(key, known[0] | known[1])}")
+    quant = QuantOptions(wbits, abits, **{key: options[key] for key in options.keys() & known[0]})
+    effort = CalibrationOptions(**{key: options[key] for key in options.keys() & known[1]})
+    if not quant.active:
+        raise LowvitError("quantize needs wbits, abits or both.")
+    calibrate(model, _gather(calibration, effort).to(next(model.parameters()).device), quant, effort)
+    return model

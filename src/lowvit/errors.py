@@ -1,0 +1,38 @@
+"""The one error that users see, and helpers that word it."""
+
+import difflib
+import math
+from collections.abc import Iterable
+
+
+class LowvitError(Exception):
+    """Something the user can put right. The message is one line that names the cause and the fix."""
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def check_range(options: object, low: float, high: float = math.inf, *, fields: str) -> None:
+    """Check that each of the space-separated ``fields`` is unset, or finite and within ``low..high``."""
+    for field in fields.split():
+        value = getattr(options, field)
+        if value is not None and not (low <= value <= high and math.isfinite(value)):
+            bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+            raise LowvitError(f"{flag(field)} must be {bounds}, not {value}.")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def some(names: Iterable[object], limit: int = 4) -> str:
+    """The first few of ``names``, and a count of the rest."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

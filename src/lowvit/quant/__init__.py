@@ -1,0 +1,1 @@
+"""Quantizers, the layers that use them, and conversion of stock models."""

@@ -1,0 +1,63 @@
+"""The cost of a model: BitOps (multiply-adds times both widths) and stored bytes."""
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.quant.attention import QAttention
+from lowvit.quant.layers import Quantized, quantized_layers, quantized_weights
+from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, quantizers
+
+
+def layer_bitops(layer: Quantized) -> Tensor:
+    """For one image. Differentiable in learned widths; a float operand counts as 32 bits."""
+    found = {operand: layer.quantizer(operand) for operand in layer.OPERANDS}
+    bits = {operand: torch.tensor(32.0) if q is None else q.bits() for operand, q in found.items()}
+    if isinstance(layer, QAttention):
+        return layer.plan.macs / 2 * (bits["q"] * bits["k"] + bits["softmax"] * bits["v"]).mean()
+    return layer.plan.macs * (bits["input"] * bits["weight"]).mean()
+
+
+def bitops(model: nn.Module) -> Tensor:
+    return sum((layer_bitops(layer) for layer in quantized_layers(model).values()), torch.zeros(()))
+
+
+@torch.no_grad()
+def stored_bytes(model: nn.Module) -> int:
+    """Bytes of packed codes, steps and float32 parameters."""
+    bits = dict.fromkeys(model.parameters(), 32.0)
+    bits |= {layer.weight: quantizer.bits().mean().item() for layer, quantizer in quantized_weights(model).values()}
+    return round(sum(parameter.numel() * width for parameter, width in bits.items()) / 8)
+
+
+def learned_widths(model: nn.Module) -> list[nn.Parameter]:
+    return [quantizer.width for quantizer in quantizers(model).values() if quantizer.width is not None]
+
+
+@torch.no_grad()
+def settle_widths(model: nn.Module, budget: float) -> None:
+    """Round learned widths so that the model fits ``budget`` BitOps, with as little of it unused as possible.
+
+    All widths are lowered until they fit, then raised a bit at a time, those furthest below their learned value first.
+    """
+    owners = [(layer, width) for layer in quantized_layers(model).values() for width in learned_widths(layer)]
+    wishes = [width.clone() for _, width in owners]
+    for lowered in torch.arange(0, MAX_BITS, 0.05):
+        for (_, width), wish in zip(owners, wishes, strict=True):
+            width.copy_((wish - lowered).round().clamp(MIN_LEARNED_BITS, MAX_BITS))
+        if (spare := budget - bitops(model).item()) >= 0:
+            break
+    for _ in range(MAX_BITS):
+        wants = [
+            (float(wishes[owner][group] - width[group]), owner, group)
+            for owner, (_, width) in enumerate(owners)
+            for group in range(len(width))
+            if width[group] < MAX_BITS
+        ]
+        for _, owner, group in sorted(wants, reverse=True):
+            layer, width = owners[owner]
+            before = layer_bitops(layer).item()
+            width[group] += 1
+            if (cost := layer_bitops(layer).item() - before) <= spare:
+                spare -= cost
+            else:
+                width[group] -= 1

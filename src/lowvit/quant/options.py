@@ -1,0 +1,75 @@
+"""What the user chooses about quantizers."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Literal, NamedTuple, get_args, get_type_hints
+
+from lowvit.errors import LowvitError, flag
+from lowvit.quant.quantizer import MAX_BITS
+
+
+class Override(NamedTuple):
+    pattern: str
+    bits: dict[str, int | None]  # under "w" and "a"; None is float
+
+    @classmethod
+    def parse(cls, text: str) -> "Override":
+        match = re.fullmatch(r"(.+?)\s*=\s*(?=.)(?:[wW]([1-8]|32))?(?:[aA]([1-8]|32))?", text.strip())
+        if not match:
+            raise LowvitError(
+                f"--override {text!r} is not PATTERN=WIDTHS. Write it like 'blocks.0.*=w8a8', '*.fc2=a6' or "
+                "'*.fc2=a32', with widths from 1 to 8, or 32 for float."
+            )
+        widths = zip("wa", match.groups()[1:], strict=True)
+        return cls(match[1], {side: None if bits == "32" else int(bits) for side, bits in widths if bits})
+
+
+@dataclass(frozen=True)
+class QuantOptions:
+    wbits: int | None = None
+    """Bits for weights, 1 to 8. Float if not given."""
+    abits: int | None = None
+    """Bits for activations, 1 to 8. Float if not given."""
+    weight_steps: Literal["row", "head", "tensor"] = "row"
+    """Share a weight step over a row, an attention head's rows, or a tensor (q, k and v count as three)."""
+    attention_steps: Literal["head", "tensor"] = "head"
+    """Give q, k, v and the softmax a step for each head, or one for the tensor."""
+    offsets: Literal["auto", "gelu", "inputs", "all"] = "auto"
+    """Learn offsets after the activation function, on all linear inputs, or on q, k and v too.
+    auto is gelu at 4 bits or more, and all below."""
+    softmax: Literal["peak", "plain"] = "peak"
+    """Quantize each row of attention weights relative to its largest entry, or as it is."""
+    act_unsigned: bool = False
+    """Use unsigned codes for activations in blocks. Without an offset, negative values become 0."""
+    learn_widths: Literal["none", "layer", "head"] = "none"
+    """Learn a width from 2 to 8 for each quantizer in the blocks, or for each head where there are heads."""
+    override: tuple[str, ...] = ()
+    """Other widths for matching layers, such as 'blocks.0.*=w8a8' or '*.softmax=a8'. Later ones win."""
+    exclude: tuple[str, ...] = ()
+    """Leave matching layers in float, such as 'head' or 'blocks.11.*'."""
+
+    def __post_init__(self) -> None:
+        for field in "wbits", "abits":
+            bits = getattr(self, field)
+            if bits is not None and bits not in range(1, MAX_BITS + 1):
+                raise LowvitError(f"{flag(field)} must be from 1 to {MAX_BITS}, not {bits}. Leave it out for float.")
+        for field, hint in get_type_hints(type(self)).items():
+            choices = [choice for choice in get_args(hint) if isinstance(choice, str)]
+            if choices and getattr(self, field) not in choices:
+                raise LowvitError(f"{flag(field)} must be one of {', '.join(choices)}, not {getattr(self, field)!r}.")
+        if self.learn_widths != "none" and 1 in (self.wbits, self.abits):
+            raise LowvitError("Learned widths range from 2 to 8 bits. Start them at 2 or more.")
+        if self.learn_widths == "head" and "tensor" in (self.weight_steps, self.attention_steps):
+            raise LowvitError("A width for each head needs a step for each head. Use --learn-widths layer.")
+        if not self.active and any(getattr(self, field.name) != field.default for field in fields(self)):
+            raise LowvitError("Quantizer options need a width. Add --wbits, --abits or both.")
+        self.overrides()
+
+    @property
+    def active(self) -> bool:
+        return self.wbits is not None or self.abits is not None
+
+    def overrides(self) -> list[Override]:
+        """Overrides and then exclusions, in the order in which they apply."""
+        excluded = [Override(pattern, {"w": None, "a": None}) for pattern in self.exclude]
+        return [*map(Override.parse, self.override), *excluded]

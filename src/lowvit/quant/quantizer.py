@@ -1,0 +1,132 @@
+"""The module that owns one tensor's steps, offsets and widths."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.quant import functional as fn
+
+MIN_LEARNED_BITS, MAX_BITS = 2, 8
+# The best step for a bell-shaped tensor shrinks by this factor with each added bit.
+STEP_PER_BIT = 0.57
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a quantizer is, apart from its learned values. Saved in every model file."""
+
+    bits: int
+    signed: bool = True
+    offset: bool = False
+    groups: int = 1
+    """Number of steps: equal runs of rows in a weight, or heads in an activation."""
+    widths: int = 0
+    """Number of learned widths, in runs like the steps. With 0, the width is ``bits``."""
+
+    @property
+    def binary(self) -> bool:
+        """Whether the codes are -1 and 1, with a step that follows the weights."""
+        return self.bits == 1 and self.signed
+
+
+class Quantizer(nn.Module):
+    """Quantizes an activation. With several groups, the heads are on the third axis from the end."""
+
+    base_step: Tensor
+    base_offset: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.enabled = True
+        # Training moves a step by a factor and an offset by a share of a step, so one learning rate suits
+        # tensors of any size, and no update can make a step negative.
+        self.register_buffer("base_step", torch.ones(spec.groups))
+        self.log_gain = None if spec.binary else nn.Parameter(torch.zeros(spec.groups))
+        self.shift = nn.Parameter(torch.zeros(spec.groups)) if spec.offset else None
+        if spec.offset:
+            self.register_buffer("base_offset", torch.zeros(spec.groups))
+        self.width = nn.Parameter(torch.full((spec.widths,), float(spec.bits))) if spec.widths else None
+
+    def bits(self) -> Tensor:
+        """The width of each group."""
+        if self.width is None:
+            return torch.full_like(self.base_step, self.spec.bits)
+        width = fn.round_through(self.width + (self.width.clamp(MIN_LEARNED_BITS, MAX_BITS) - self.width).detach())
+        return _spread(width, self.spec.groups)
+
+    def step(self) -> Tensor:
+        step = self.base_step if self.log_gain is None else self.base_step * self.log_gain.clamp(-16, 16).exp()
+        return step if self.width is None else step * STEP_PER_BIT ** (self.bits() - self.spec.bits)
+
+    def offset(self) -> Tensor | None:
+        return None if self.shift is None else self.base_offset + self.shift * self.base_step
+
+    @torch.no_grad()
+    def assign(self, step: Tensor, offset: Tensor | None = None) -> None:
+        """Set the steps and offsets, keeping the parameter objects."""
+        self.base_step.fill_(1)
+        if self.log_gain is not None:
+            self.log_gain.zero_()
+        self.base_step.copy_(step.to(self.base_step) / self.step())
+        if self.shift is not None:
+            self.shift.zero_()
+            self.base_offset.copy_(torch.zeros(()) if offset is None else offset)
+
+    def align(self, values: Tensor, x: Tensor) -> Tensor:
+        """Shape one value a group to broadcast against ``x``."""
+        return values if self.spec.groups == 1 else values[:, None, None]
+
+    def grid(self, x: Tensor) -> fn.Grid:
+        offset = self.offset()
+        bits = self.spec.bits if self.width is None else self.align(self.bits(), x)
+        lo, hi = fn.bounds(bits, self.spec.signed)
+        return fn.Grid(self.align(self.step(), x), None if offset is None else self.align(offset, x), lo, hi)
+
+    @property
+    def uniform(self) -> bool:
+        """Whether this is switched on with constant bounds, as the fast functions need."""
+        return self.enabled and self.width is None and not self.spec.binary
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.enabled:
+            return x
+        if self.uniform:
+            return fn.FakeQuantize.apply(x, *self.grid(x))
+        return fn.fake_quantize_plain(x, self.grid(x)).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return str(self.spec)
+
+
+class WeightQuantizer(Quantizer):
+    """Quantizes a weight, whose rows are on the first axis."""
+
+    def align(self, values: Tensor, x: Tensor) -> Tensor:
+        return _spread(values, len(x)).reshape(-1, *[1] * (x.ndim - 1))
+
+    def grid(self, x: Tensor) -> fn.Grid:
+        if not self.spec.binary:
+            return super().grid(x)
+        step = x.detach().abs().reshape(self.spec.groups, -1).double().mean(1).float().clamp_min(1e-12)
+        return fn.Grid(self.align(step, x), None, -1.0, 1.0)
+
+    def codes(self, weight: Tensor) -> Tensor:
+        return torch.where(weight < 0, -1.0, 1.0) if self.spec.binary else fn.to_codes(weight, self.grid(weight))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fn.binarize(x, self.grid(x).step) if self.enabled and self.spec.binary else super().forward(x)
+
+
+def _spread(values: Tensor, length: int) -> Tensor:
+    return values[:, None].expand(-1, length // len(values)).reshape(length)
+
+
+def quantizers(model: nn.Module) -> dict[str, Quantizer]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Quantizer)}
+
+
+def set_enabled(model: nn.Module, enabled: bool) -> None:
+    for quantizer in quantizers(model).values():
+        quantizer.enabled = enabled

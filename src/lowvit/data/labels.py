@@ -1,0 +1,47 @@
+"""From ``--labels`` to stored labels of either kind."""
+
+from pathlib import Path
+
+from lowvit.data.codecs import Codec
+from lowvit.data.fkd import FkdFolder
+from lowvit.data.images import ImageSet
+from lowvit.data.store import MANIFEST, Store
+from lowvit.errors import LowvitError, some
+from lowvit.models.card import Card
+from lowvit.models.classes import match_classes
+
+Labels = Store | FkdFolder
+
+
+def check_same_classes(names: list[str] | tuple[str, ...], count: int, student: Card, source: object) -> None:
+    found = [] if tuple(names) == student.classes else match_classes(names, student)
+    # A few names may be worded too differently to match, but none may match out of place.
+    agree = all(match in (index, None) for index, match in enumerate(found)) and found.count(None) <= len(found) // 20
+    if count != len(student.classes) or not agree:
+        theirs = f"{count} ({some(names, 2)})" if names else count
+        raise LowvitError(
+            f"The classes of {source} are not the model's: {theirs} against {len(student.classes)} "
+            f"({some(student.classes, 2)}). Use a teacher with the same classes, in the same order."
+        )
+
+
+def read_as(labels: Labels, kind: str | None) -> None:
+    """Decode ``labels`` as another type with the same records, as renormalised top-5 has with smoothed top-5."""
+    if kind:
+        codec = Codec(kind, labels.codec.classes)
+        if codec.dtype != labels.codec.dtype:
+            raise LowvitError(f"The labels are of type {labels.codec.kind}, not {kind}. Leave the type out.")
+        labels.codec = codec
+
+
+def open_labels(folder: Path, images: ImageSet, student: Card, kind: str | None) -> Labels:
+    if not folder.is_dir():
+        raise LowvitError(f"--labels {folder} is not a folder. Make one with `lowvit label`.")
+    labels: Labels
+    if (folder / MANIFEST).exists():
+        labels = Store(folder, images)
+        check_same_classes(labels.manifest.classes, labels.manifest.num_classes, student, folder)
+    else:
+        labels = FkdFolder(folder, images, len(student.classes))
+    read_as(labels, kind)
+    return labels

@@ -1,0 +1,1 @@
+"""Building float models, and what travels with them."""

@@ -1,0 +1,85 @@
+"""What travels with a model's weights: its architecture, preprocessing and class names."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.errors import LowvitError
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize to ``size / crop_pct``, take the centre, scale to 0..1, subtract ``mean`` and divide by ``std``."""
+
+    size: tuple[int, int]  # height, width
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: str = "bilinear"  # or bicubic
+    crop_pct: float = 1.0
+    crop_mode: str = "center"  # resize keeping the aspect ratio; "squash" does not keep it
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != 3 or len(self.std) != 3:
+            raise LowvitError(f"lowvit feeds models RGB images, but this one takes {len(self.mean)} channels.")
+        if self.interpolation not in ("bilinear", "bicubic") or self.crop_mode not in ("center", "squash"):
+            raise LowvitError(
+                f"The model asks for {self.interpolation} resizing and {self.crop_mode} crops. Change its "
+                "configuration to bilinear or bicubic, and to center or squash."
+            )
+
+    @property
+    def enough(self) -> int:
+        """An image side beyond which more pixels no longer change the evaluation view visibly."""
+        return 3 * max(self.size)
+
+
+class Normalize(nn.Module):
+    """Turns uint8 images (batch, height, width, 3) into a model's input, on the device that they are on."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.permute(0, 3, 1, 2).contiguous().float().mul_(self.scale).add_(self.shift)
+
+
+@dataclass(frozen=True)
+class Card:
+    architecture: str  # a name registered with timm
+    preprocessing: Preprocessing
+    classes: tuple[str, ...]  # empty for an encoder without a classifier
+    wordnet_ids: tuple[str, ...] = ()
+    args: dict[str, Any] = field(default_factory=dict)  # for timm.create_model
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Card":
+        def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+            return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+
+        nested = {
+            "preprocessing": Preprocessing(**with_tuples(stored["preprocessing"])),
+            "args": with_tuples(stored["args"]),
+        }
+        return cls(**with_tuples(stored) | nested)
+
+
+def card_of(model: nn.Module) -> Card:
+    if "card" not in vars(model):
+        raise LowvitError("The model was saved without preprocessing and classes, so it can only be used from Python.")
+    return vars(model)["card"]
+
+
+def with_card(model: nn.Module, card: Card) -> nn.Module:
+    vars(model)["card"] = card
+    return model

@@ -11,6 +11,7 @@ from lowvit.console import track
 from lowvit.quant.trace import hooked, output_tensor
 
 _CHUNK = 4  # images in a backward pass, which is what bounds memory here
+_SOFTENING = 1.5  # so that images which the model is sure of still count
 
 
 @dataclass
@@ -23,10 +24,24 @@ class Importance:
     def elements(self) -> Tensor:
         return self.tokens * self.channels
 
+    def tempered(self) -> Tensor:
+        """Token weights for fitting many parameters, which full weights would fit to a few class tokens."""
+        return self.tokens.sqrt()
+
 
 def _normalised(squares: Tensor) -> Tensor:
     # The floor stands for what a local gradient cannot see, such as the harm of clipping a token that is ignored.
     return 0.9 * squares / squares.mean().clamp_min(1e-30) + 0.1
+
+
+def _direction(output: Tensor, generator: torch.Generator) -> Tensor:
+    """A random direction along which a squared change estimates the KL divergence, if ``output`` holds logits."""
+    noise = torch.randn(output.shape, generator=generator).to(output)
+    if output.ndim != 2 or output.shape[1] == 1:
+        return noise
+    probabilities = (output / _SOFTENING).softmax(1)
+    noise *= probabilities.sqrt()
+    return noise - probabilities * noise.sum(1, keepdim=True)
 
 
 def measure(model: nn.Module, images: Tensor, modules: list[nn.Module]) -> dict[nn.Module, Importance]:
@@ -46,8 +61,7 @@ def measure(model: nn.Module, images: Tensor, modules: list[nn.Module]) -> dict[
         for chunk in track(chunks, "Weighing activations", len(chunks), "batches"):
             outputs.clear()
             result = output_tensor(model(chunk.clone().requires_grad_()))
-            # Projecting on a random direction makes a squared gradient estimate the squared change in the output.
-            direction = torch.randn(result.shape, generator=generator).to(result)
+            direction = _direction(result.detach(), generator)
             grads = torch.autograd.grad(result, list(outputs.values()), direction, materialize_grads=True)
             for module, grad in zip(outputs, grads, strict=True):
                 squares = grad.square()

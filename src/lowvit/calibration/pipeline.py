@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lowvit.calibration.importance import Importance, measure
 from lowvit.calibration.ranges import fit_activation, fit_weight
-from lowvit.calibration.reconstruction import Reconstruction
+from lowvit.calibration.reconstruction import reconstruct
+from lowvit.calibration.stream import FloatStream
 from lowvit.calibration.rounding import round_weights
 from lowvit.calibration.transforms import remove_outliers
 from lowvit.console import bar, log
@@ -47,8 +48,11 @@ class CalibrationOptions:
 
 
 @torch.no_grad()
-def _fit(model: nn.Module, images: Tensor, importance: dict[nn.Module, Importance], adjust_weights: bool) -> None:
-    """Fit each quantizer as one forward pass reaches it, so that it sees the errors of those before it."""
+def _fit(model: nn.Module, images: Tensor, importance: dict[nn.Module, Importance], stream: FloatStream | None) -> None:
+    """Fit each quantizer as one forward pass reaches it, so that it sees the errors of those before it.
+
+    With a ``stream``, weights are adjusted too.
+    """
     layers = [layer for layer in quantized_layers(model).values() if isinstance(layer, Weighted)]
     activations = [q for q in quantizers(model).values() if not isinstance(q, WeightQuantizer)]
     pending: set[nn.Module] = {*layers, *activations}
@@ -66,8 +70,8 @@ def _fit(model: nn.Module, images: Tensor, importance: dict[nn.Module, Importanc
                 reach(module.input_quantizer, args)
             if quantizer := module.weight_quantizer:
                 quantizer.enabled = True
-                if adjust_weights and weights and isinstance(module, QLinear) and not quantizer.spec.binary:
-                    round_weights(module, args[0], weights.tokens)
+                if stream and weights and isinstance(module, QLinear) and not quantizer.spec.binary:
+                    round_weights(module, args[0], stream.outputs.pop(module, None), weights.tempered())
                 else:
                     fit_weight(quantizer, module.weight)
         progress.update()
@@ -84,7 +88,19 @@ def _weigh(model: nn.Module, images: Tensor) -> dict[nn.Module, Importance]:
 
 def fit_ranges(model: nn.Module, images: Tensor) -> None:
     """Fit the steps of a converted model, leaving its weights alone."""
-    _fit(model, images, _weigh(model, images), adjust_weights=False)
+    _fit(model, images, _weigh(model, images), stream=None)
+
+
+def _fit_to_float(model: nn.Module, original: nn.Module, images: Tensor, steps: int, seed: int) -> None:
+    importance, stream = _weigh(model, images), FloatStream(model, original, images)
+
+    def finish(block: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
+        if not steps:
+            return output
+        return reconstruct(block, (args, kwargs, output), stream.outputs[block], importance[block], steps, seed)
+
+    with stream.following(finish):
+        _fit(model, images, importance, stream)
 
 
 def calibrate(
@@ -97,12 +113,10 @@ def calibrate(
             remove_outliers(model, images, seed)
         original = copy.deepcopy(model)
         apply_plan(model, plan)
-        importance = _weigh(model, images)
-        if options.calib == "thorough":
-            with Reconstruction(model, original, images, importance, options.calib_steps, seed).attached():
-                _fit(model, images, importance, adjust_weights=True)
+        if options.calib == "ranges":
+            fit_ranges(model, images)
         else:
-            _fit(model, images, importance, adjust_weights=options.calib != "ranges")
+            _fit_to_float(model, original, images, options.calib_steps if options.calib == "thorough" else 0, seed)
     log.warning("%s", coverage(model))
     return original
 

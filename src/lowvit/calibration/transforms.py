@@ -12,8 +12,6 @@ from lowvit.console import log
 from lowvit.quant.trace import hooked, output_tensor
 
 TOLERANCE = 1e-4
-CENTRE = True
-BALANCE = True
 
 
 class _Unfit(Exception):
@@ -92,14 +90,13 @@ def rotate_stream(model: Any, images: Tensor, generator: torch.Generator) -> Non
     for name in "cls_token", "dist_token", "reg_token", "pos_embed":
         _multiply(getattr(model, name, None), rotation, -1)
 
-    if CENTRE:
-        means: dict[nn.Module, Tensor] = {}
-        with hooked([norm for norm, _ in pairs], after=lambda m, _, y: means.update({m: y.flatten(0, -2).mean(0)})):
-            model(images)
-        for norm, (reader,) in pairs:
-            if norm.bias is not None:
-                norm.bias -= means[norm]
-                reader.bias += (reader.weight.double() @ means[norm].double()).float()
+    means: dict[nn.Module, Tensor] = {}
+    with hooked([norm for norm, _ in pairs], after=lambda m, _, y: means.update({m: y.flatten(0, -2).mean(0)})):
+        model(images)
+    for norm, (reader,) in pairs:  # what all tokens share need not pass through a quantizer
+        if norm.bias is not None:
+            norm.bias -= means[norm]
+            reader.bias += (reader.weight.double() @ means[norm].double()).float()
 
 
 def _power(matrix: Tensor, exponent: float) -> Tensor:
@@ -116,7 +113,7 @@ def _balance(left: Tensor, right: Tensor, generator: torch.Generator) -> Tensor:
     left, right = (c / c.diagonal().mean().clamp_min(1e-30) + 0.01 * eye for c in (left.cpu(), right.cpu()))
     root, inverse_root = _power(left, 0.5), _power(left, -0.5)
     basis = _power(inverse_root @ _power(root @ right @ root, 0.5) @ inverse_root, 0.5)
-    return (basis if BALANCE else eye) @ _orthogonal(len(left), generator)
+    return basis @ _orthogonal(len(left), generator)
 
 
 def rotate_heads(model: nn.Module, images: Tensor, generator: torch.Generator) -> None:
@@ -142,7 +139,7 @@ def rotate_heads(model: nn.Module, images: Tensor, generator: torch.Generator) -
         rows = attention.qkv.weight.unflatten(0, (3, heads, -1))
         bias = None if attention.qkv.bias is None else attention.qkv.bias.view(3, heads, -1)
         columns = proj.weight.unflatten(1, (heads, -1))
-        if CENTRE and bias is not None and proj.bias is not None:
+        if bias is not None and proj.bias is not None:
             # The softmax ignores a shift common to all keys, and passes on one common to all values.
             bias[1:] -= mean[1:].float()
             proj.bias += (proj.weight.double() @ mean[2].flatten()).float()

@@ -16,6 +16,7 @@ from lowvit.calibration.rounding import round_weights
 from lowvit.calibration.transforms import remove_outliers
 from lowvit.console import bar, log
 from lowvit.errors import LowvitError, check_range, suggestion
+from lowvit.quant.attention import QAttention
 from lowvit.quant.convert import apply_plan, blocks_of, coverage, make_plan
 from lowvit.quant.layers import QLinear, Weighted, quantized_layers
 from lowvit.quant.options import QuantOptions
@@ -29,11 +30,11 @@ Effort = Literal["ranges", "quick", "thorough"]
 @dataclass(frozen=True)
 class CalibrationOptions:
     calib: Effort | None = None
-    """ranges only fits steps; quick also adjusts weights to their rounding; thorough then trains each block to
-    match the float one. Default: thorough with --epochs 0, otherwise quick."""
+    """ranges only fits steps; quick also refits each layer to the float model; thorough then trains each block's
+    steps, norms and biases. Default: ranges at 7 bits or more, otherwise quick."""
     calib_images: int | None = None
-    """Training images to calibrate on. Default: 128 at 224 pixels, and up to 2048 of smaller ones."""
-    calib_steps: int = 200
+    """Training images to calibrate on. Default at 224 pixels: 32 for ranges, otherwise 256. Up to 1024 smaller ones."""
+    calib_steps: int = 100
     """Optimizer steps for each block in thorough calibration."""
     rotate: bool = True
     """Spread outliers with rotations that fold into the weights."""
@@ -42,9 +43,16 @@ class CalibrationOptions:
         check_range(self, 1, fields="calib_images calib_steps")
         if self.calib not in (None, "ranges", "quick", "thorough"):
             raise LowvitError(f"--calib must be ranges, quick or thorough, not {self.calib!r}.")
+        if self.calib != "thorough" and self.calib_steps != CalibrationOptions.calib_steps:
+            raise LowvitError("--calib-steps does nothing without --calib thorough.")
 
-    def images(self, pixels: int) -> int:
-        return self.calib_images or min(max(128 * 224**2 // pixels, 32), 2048)
+    def effort(self, quant: QuantOptions) -> Effort:
+        wide = min(quant.wbits or 8, quant.abits or 8) >= 7 and not quant.override
+        return self.calib or ("ranges" if wide else "quick")
+
+    def images(self, quant: QuantOptions, pixels: int) -> int:
+        at_224 = 32 if self.effort(quant) == "ranges" else 256
+        return self.calib_images or min(max(at_224 * 224**2 // pixels, 16), 1024)
 
 
 @torch.no_grad()
@@ -113,15 +121,19 @@ def calibrate(
             remove_outliers(model, images, seed)
         original = copy.deepcopy(model)
         apply_plan(model, plan)
-        if options.calib == "ranges":
+        if options.effort(quant) == "ranges":
             fit_ranges(model, images)
         else:
             _fit_to_float(model, original, images, options.calib_steps if options.calib == "thorough" else 0, seed)
+    for module in model.modules():  # what was added takes the mode of what holds it
+        for child in module.children():
+            if isinstance(child, Quantizer | QAttention):
+                child.train(module.training)
     log.warning("%s", coverage(model))
     return original
 
 
-def _gather(batches: Iterable[Any] | Tensor, options: CalibrationOptions) -> Tensor:
+def _gather(batches: Iterable[Any] | Tensor, quant: QuantOptions, options: CalibrationOptions) -> Tensor:
     taken: list[Tensor] = []
     for batch in [batches] if isinstance(batches, Tensor) else batches:
         if isinstance(batch, Mapping):
@@ -131,7 +143,7 @@ def _gather(batches: Iterable[Any] | Tensor, options: CalibrationOptions) -> Ten
         if not (isinstance(batch, Tensor) and batch.is_floating_point() and batch.ndim > 2):
             raise LowvitError("Calibration batches must be float tensors as the model takes them, or (images, labels).")
         taken.append(batch.detach())
-        wanted = options.images(batch[0, 0].numel())
+        wanted = options.images(quant, batch[0, 0].numel())
         if sum(map(len, taken)) >= wanted:
             break
     if not taken:
@@ -163,5 +175,5 @@ def quantize(
     effort = CalibrationOptions(**{key: options[key] for key in options.keys() & known[1]})
     if not quant.active:
         raise LowvitError("quantize needs wbits, abits or both.")
-    calibrate(model, _gather(calibration, effort).to(next(model.parameters()).device), quant, effort)
+    calibrate(model, _gather(calibration, quant, effort).to(next(model.parameters()).device), quant, effort)
     return model

@@ -6,26 +6,27 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.calibration.importance import Importance
+from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import quantizers
 from lowvit.quant.trace import output_tensor
 
 _TOKENS = 1600  # in a batch
-# Weights move slowly: they are many, and would learn the calibration images by heart.
-_WEIGHT_RATE = 1e-3  # in weight steps
-_STEP_RATE = 2e-3
-_OTHER_RATE = 1e-3
+_STEP_RATE, _OTHER_RATE = 5e-3, 2e-3
 
 
 def _groups(block: nn.Module) -> list[dict[str, Any]]:
-    groups: list[dict[str, Any]] = [
-        {"params": [layer.weight], "lr": _WEIGHT_RATE * quantizer.grid(layer.weight).step.mean().item()}
-        for layer, quantizer in quantized_weights(block).values()
+    """All but the quantized weights, their steps and the widths: moving those would undo the rounding chosen for them."""
+    fixed = {
+        p for layer, quantizer in quantized_weights(block).values() for p in (layer.weight, *quantizer.parameters())
+    }
+    fixed |= set(learned_widths(block))
+    steps = {p for quantizer in quantizers(block).values() for p in quantizer.parameters()}
+    free = [p for p in block.parameters() if p.requires_grad and p not in fixed]
+    return [
+        {"params": [p for p in free if p in steps], "lr": _STEP_RATE},
+        {"params": [p for p in free if p not in steps], "lr": _OTHER_RATE},
     ]
-    steps = [p for q in quantizers(block).values() for p in (q.log_gain, q.shift) if p is not None]
-    groups.append({"params": steps, "lr": _STEP_RATE})
-    taken = {p for group in groups for p in group["params"]} | {q.width for q in quantizers(block).values()}
-    return [*groups, {"params": [p for p in block.parameters() if p not in taken], "lr": _OTHER_RATE}]
 
 
 def reconstruct(
@@ -39,16 +40,18 @@ def reconstruct(
         return ((output_tensor(result) - target[picked]).square() * weights[picked] * importance.channels).mean()
 
     start, start_loss = {key: value.clone() for key, value in block.state_dict().items()}, loss(output)
-    if not (start_loss > 0 and any(parameter.requires_grad for parameter in block.parameters())):
+    groups = _groups(block)
+    free = [parameter for group in groups for parameter in group["params"]]
+    if not (start_loss > 0 and free):
         return output
-    optimizer = torch.optim.Adam(_groups(block), fused=True)
+    optimizer = torch.optim.Adam(groups, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     batch, generator = max(_TOKENS // target[0, ..., 0].numel(), 1), torch.Generator().manual_seed(seed)
     with torch.enable_grad():
         for _ in range(steps):
             picked = torch.randperm(len(target), generator=generator)[:batch].to(target.device)
             # ``forward`` is called directly, because this runs inside one of the block's hooks.
-            (loss(block.forward(args[0][picked], *args[1:], **kwargs), picked) / start_loss).backward()
+            (loss(block.forward(args[0][picked], *args[1:], **kwargs), picked) / start_loss).backward(inputs=free)
             optimizer.step()
             schedule.step()
             block.zero_grad()

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from lowvit.errors import LowvitError
 from lowvit.quant.layers import Quantized
+from lowvit.quant.quantizer import Quantizer
 
 CHILD = "sdpa"  # the name under which an attention module holds its QAttention
 
@@ -19,6 +20,7 @@ class QAttention(Quantized):
     """``scaled_dot_product_attention`` with both products on quantized operands."""
 
     OPERANDS = ("q", "k", "v", "softmax")
+    softmax_quantizer: Quantizer
 
     def forward(
         self,
@@ -40,18 +42,33 @@ class QAttention(Quantized):
         return self.attend(query, key, value, attn_mask, scale or query.shape[-1] ** -0.5, dropout_p)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
-        logits = (self.quantized("q", q) * scale) @ self.quantized("k", k).transpose(-2, -1)
+        q, k, v = self.quantized("q", q), self.quantized("k", k), self.quantized("v", v)
+        keys = k.expand(*q.shape[:-2], -1, -1).flatten(0, -3)
+        logits = _Logits.apply((q * scale).flatten(0, -3), keys).unflatten(0, q.shape[:-2])
         if mask is not None:
             logits = logits + mask
-        weights = logits.softmax(-1)
-        if self.plan.peak:
-            peak = weights.detach().amax(-1, keepdim=True)
-            weights = self.quantized("softmax", weights / peak) * peak
-        else:
-            weights = self.quantized("softmax", weights)
-        if dropout:
-            weights = F.dropout(weights, dropout)
-        return weights.to(v.dtype) @ self.quantized("v", v)
+        if not self.plan.peak:
+            return F.dropout(self.quantized("softmax", logits.softmax(-1)), dropout, bool(dropout)).to(v.dtype) @ v
+        # Before it is normalised, each row peaks at 1 however flat it is. The division follows the product.
+        weights = (logits.float() - logits.detach().amax(-1, keepdim=True)).exp_()
+        # The peak sits at the top of the range, so masking would silence the entry that matters most.
+        quantized = self.softmax_quantizer(weights, masks=False)
+        output = F.dropout(quantized, dropout, bool(dropout)).to(v.dtype) @ v
+        return (output / weights.sum(-1, keepdim=True)).to(v.dtype)
+
+
+class _Logits(torch.autograd.Function):
+    """``q @ k.mT`` for (batch, tokens, features). Autograd would give k a transposed gradient, which is slow to read."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k)
+        return q @ k.mT
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = ctx.saved_tensors
+        return grad @ k.to(grad.dtype), grad.mT @ q.to(grad.dtype)
 
 
 class _Route(TorchFunctionMode):

@@ -1,7 +1,11 @@
 """The tuned path: each block compiled as one graph."""
 
+import ctypes
 import os
+import platform
 import shutil
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +30,46 @@ class _DropPath(nn.Module):
         return x * (kept / self.keep).to(x.dtype)
 
 
+class _Padded:
+    """Pads a short batch to the size that was compiled, which is far cheaper than compiling again."""
+
+    def __init__(self, block: nn.Module, compiled: Callable[..., Any]) -> None:
+        self.block, self.compiled = block, compiled
+        self.sizes: dict[bool, int] = {}  # by training mode
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        size = self.sizes.setdefault(self.block.training, len(x))
+        batched = any(isinstance(other, Tensor) and other.ndim > 1 for other in (*args, *kwargs.values()))
+        if len(x) >= size or batched or not torch.is_grad_enabled():
+            return self.compiled(x, *args, **kwargs)
+        padded = x.new_empty_strided((size, *x.shape[1:]), x.stride()).copy_(x[torch.arange(size) % len(x)])
+        output = self.compiled(padded, *args, **kwargs)
+        return output[: len(x)] if isinstance(output, Tensor) else self.compiled(x, *args, **kwargs)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed tensors to the system: faulting them in again costs a sixth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)
+
+
+def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Inductor, free to recompute quantized values in the backward pass instead of saving them."""
+    from torch._inductor.compile_fx import compile_fx  # takes a second to import
+
+    bans = ("ban_recompute_materialized_backward", "ban_recompute_used_far_apart", "ban_recompute_long_fusible_chains")
+    with torch._functorch.config.patch(dict.fromkeys(bans, False)):
+        return compile_fx(graph, inputs)
+
+
 def compile(model: nn.Module) -> nn.Module:
     """Compile the blocks of ``model`` in place and return it. Its class, keys and parameters stay the same."""
     device = next(model.parameters()).device
+    if device.type == "cpu":
+        keep_freed_memory()
     compiler = os.environ.get("CXX", "g++")
     blocks = blocks_of(model)
     if not shutil.which(compiler):
@@ -44,5 +85,7 @@ def compile(model: nn.Module) -> nn.Module:
         for name, child in block.named_children():
             if type(child).__name__ == "DropPath" and getattr(child, "scale_by_keep", False):
                 setattr(block, name, _DropPath(vars(child)["drop_prob"]).to(device).train(child.training))
-        block.compile(fullgraph=True, dynamic=False)
+        block.compile(backend=_inductor, fullgraph=True, dynamic=False)
+        if not any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in block.modules()):
+            vars(block)["_compiled_call_impl"] = _Padded(block, vars(block)["_compiled_call_impl"])
     return model

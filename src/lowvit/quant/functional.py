@@ -48,7 +48,10 @@ def from_codes(codes: Tensor, grid: Grid) -> Tensor:
     return value if grid.offset is None else value.add_(grid.offset)
 
 
-def fake_quantize_plain(x: Tensor, grid: Grid) -> Tensor:
+def fake_quantize_plain(x: Tensor, grid: Grid, masks: bool = True) -> Tensor:
+    """Unless it ``masks``, clipped inputs get their gradient too."""
+    if not masks:
+        return fake_quantize_plain(x.detach(), grid) + (x - x.detach())
     u = in_steps(x, grid)
     clipped = torch.where(u <= grid.lo, grid.lo, torch.where(u >= grid.hi, grid.hi, u))
     return from_codes(round_through(clipped), grid)
@@ -62,27 +65,36 @@ def binarize(weight: Tensor, step: Tensor) -> Tensor:
 
 def _gradients(grad: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
     """Gradients for ``x``, the step and the offset. In-place operations spare eager mode most allocations."""
-    u = in_steps(x, grid)
+
+    def total(terms: Tensor) -> Tensor:
+        # Summing rows first lets Inductor do it in the loop that makes them. Not across a transposition, though:
+        # there torch 2.14 generates a store past the end of the sums.
+        by_rows = x.stride(-1) == grad.stride(-1) == 1
+        return (terms.sum(-1, keepdim=True) if by_rows else terms).sum_to_size(grid.step.shape)
+
+    # Multiplying is several times faster than dividing, and here the last digit does not matter.
+    inverse = grid.step.reciprocal()
+    u = x.float() * inverse if grid.offset is None else torch.addcmul(-grid.offset * inverse, x.float(), inverse)
     grad = grad.float()
     passed = torch.ops.aten.hardtanh_backward(grad, u, grid.lo, grid.hi)
     terms = u.clamp(grid.lo, grid.hi).round_().mul_(grad).addcmul_(u, passed, value=-1)
-    step_grad = terms.sum_to_size(grid.step.shape)
-    offset_grad = None if grid.offset is None else (grad - passed).sum_to_size(grid.offset.shape)
-    return passed.to(x.dtype), step_grad, offset_grad
+    offset_grad = None if grid.offset is None else total(u.copy_(grad).sub_(passed))
+    return passed.to(x.dtype), total(terms), offset_grad
 
 
 class FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Tensor, offset: Tensor | None, lo: float, hi: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, step: Tensor, offset: Tensor | None, lo: float, hi: float, masks: bool) -> Tensor:
         ctx.save_for_backward(x, step, offset)
-        ctx.bounds = lo, hi
+        ctx.bounds, ctx.masks = (lo, hi), masks
         value = to_codes(x, Grid(step, offset, lo, hi)).mul_(step)
         return (value if offset is None else value.add_(offset)).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, step, offset = ctx.saved_tensors
-        return *_gradients(grad, x, Grid(step, offset, *ctx.bounds)), None, None
+        passed, *rest = _gradients(grad, x, Grid(step, offset, *ctx.bounds))
+        return passed if ctx.masks else grad, *rest, None, None, None
 
 
 class IntegerLinear(torch.autograd.Function):

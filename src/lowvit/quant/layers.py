@@ -1,5 +1,6 @@
 """Quantized linear and convolution layers. A stock layer becomes one in place, and keeps its keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -56,25 +57,37 @@ class Weighted(Quantized):
     input_quantizer: Quantizer | None
     weight_quantizer: WeightQuantizer | None
 
+    def _linear(self, x: Tensor) -> Tensor:
+        """``x`` times the weight's rows, on integer codes where that is faster."""
+        xq, wq, weight = self.input_quantizer, self.weight_quantizer, self.weight.flatten(1)
+        suits_int8 = INT8_IS_FAST and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if not (suits_int8 and xq and wq and xq.uniform and wq.uniform):
+            return F.linear(self.quantized("input", x), self.quantized("weight", weight), self.bias)
+        xg, wg = xq.grid(x), wq.grid(weight)
+        y = IntegerLinear.apply(
+            x.reshape(-1, x.shape[-1]), xg.step, xg.offset, xg[2:], weight, wg.step, wg[2:], self.bias
+        )
+        return y.reshape(*x.shape[:-1], len(weight))
+
 
 class QLinear(Weighted, nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
-        x, xq, wq = input, self.input_quantizer, self.weight_quantizer
-        if not (xq and wq and xq.uniform and wq.uniform and self._suits_int8(x)):
-            return F.linear(self.quantized("input", x), self.quantized("weight", self.weight), self.bias)
-        xg, wg = xq.grid(x), wq.grid(self.weight)
-        rows = x.reshape(-1, self.in_features)
-        y = IntegerLinear.apply(rows, xg.step, xg.offset, xg[2:], self.weight, wg.step, wg[2:], self.bias)
-        return y.reshape(*x.shape[:-1], self.out_features)
-
-    @staticmethod
-    def _suits_int8(x: Tensor) -> bool:
-        return INT8_IS_FAST and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        return self._linear(input)
 
 
 class QConv2d(Weighted, nn.Conv2d):  # type: ignore[misc]
+    def tiles(self, sides: Sequence[int]) -> bool:
+        """Whether the patches cover an image of ``sides`` exactly once, which makes this one matrix product."""
+        plain = (self.stride, self.padding, self.dilation, self.groups) == (self.kernel_size, (0, 0), (1, 1), 1)
+        return plain and all(side % size == 0 for side, size in zip(sides, self.kernel_size, strict=True))
+
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(self.quantized("input", input), self.quantized("weight", self.weight), self.bias)
+        if not (
+            input.ndim == 4 and self.tiles(input.shape[2:]) and self.input_quantizer and self.input_quantizer.enabled
+        ):
+            return self._conv_forward(self.quantized("input", input), self.quantized("weight", self.weight), self.bias)
+        patches = input.unflatten(3, (-1, self.kernel_size[1])).unflatten(2, (-1, self.kernel_size[0]))
+        return self._linear(patches.permute(0, 2, 4, 1, 3, 5).flatten(3)).permute(0, 3, 1, 2)
 
 
 def quantized_class(module: nn.Module) -> type[Weighted] | None:

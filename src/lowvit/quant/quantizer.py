@@ -58,7 +58,7 @@ class Quantizer(nn.Module):
 
     def step(self) -> Tensor:
         step = self.base_step if self.log_gain is None else self.base_step * self.log_gain.clamp(-16, 16).exp()
-        return step if self.width is None else step * STEP_PER_BIT ** (self.bits() - self.spec.bits)
+        return _stored(step if self.width is None else step * STEP_PER_BIT ** (self.bits() - self.spec.bits))
 
     def offset(self) -> Tensor | None:
         return None if self.shift is None else self.base_offset + self.shift * self.base_step
@@ -89,12 +89,12 @@ class Quantizer(nn.Module):
         """Whether this is switched on with constant bounds, as the fast functions need."""
         return self.enabled and self.width is None and not self.spec.binary
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, masks: bool = True) -> Tensor:
         if not self.enabled:
             return x
         if self.uniform:
-            return fn.FakeQuantize.apply(x, *self.grid(x))
-        return fn.fake_quantize_plain(x, self.grid(x)).to(x.dtype)
+            return fn.FakeQuantize.apply(x, *self.grid(x), masks)
+        return fn.fake_quantize_plain(x, self.grid(x), masks).to(x.dtype)
 
     def extra_repr(self) -> str:
         return str(self.spec)
@@ -115,8 +115,13 @@ class WeightQuantizer(Quantizer):
     def codes(self, weight: Tensor) -> Tensor:
         return torch.where(weight < 0, -1.0, 1.0) if self.spec.binary else fn.to_codes(weight, self.grid(weight))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return fn.binarize(x, self.grid(x).step) if self.enabled and self.spec.binary else super().forward(x)
+    def forward(self, x: Tensor, masks: bool = True) -> Tensor:
+        return fn.binarize(x, self.grid(x).step) if self.enabled and self.spec.binary else super().forward(x, masks)
+
+
+def _stored(values: Tensor) -> Tensor:
+    """``values``, made to pass through memory: otherwise Inductor computes them again for each element they scale."""
+    return values.as_strided(values.shape, (1,)) if torch.compiler.is_compiling() else values
 
 
 def _spread(values: Tensor, length: int) -> Tensor:

@@ -1,0 +1,73 @@
+"""Tiny models and folders, so that tests need no network and run in moments."""
+
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+
+import lowvit
+from lowvit.cli.main import run
+from lowvit.models.build import build
+from lowvit.models.card import Card, Preprocessing
+
+CLASSES = ("blue", "green", "red")
+SIDE = 16
+
+
+def tiny(architecture="vit_tiny_patch16_224", side=SIDE, classes=CLASSES, seed=0, **args):
+    """A model whose weights are large enough for each part to matter."""
+    if architecture.startswith(("vit", "deit")):
+        args = {"patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 2} | args
+    elif architecture.startswith("swin"):
+        args = {"patch_size": 2, "embed_dim": 8, "depths": (2, 1), "num_heads": (2, 2), "window_size": 4} | args
+    torch.manual_seed(seed)
+    preprocessing = Preprocessing((side, side), (0.5,) * 3, (0.25,) * 3)
+    model = build(
+        Card(architecture, preprocessing, classes, args={"img_size": side, "num_classes": len(classes)} | args)
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(
+                torch.randn_like(parameter) * (parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2) / 2
+            )
+    return model
+
+
+def images(count=16, side=SIDE, seed=1):
+    return torch.randn(count, 3, side, side, generator=torch.Generator().manual_seed(seed))
+
+
+def quantized(wbits=4, abits=4, model=None, **options):
+    model = tiny() if model is None else model
+    batch = images(8, model.card.preprocessing.size[0])
+    return lowvit.quantize(model, wbits, abits, calibration=batch, **{"calib": "ranges"} | options)
+
+
+def write_images(folder, count, classes=CLASSES, seed=0):
+    """Noisy pictures in which one colour channel, the class, is brighter."""
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        pixels = rng.integers(0, 160, (20, 24, 3), dtype=np.uint8)
+        pixels[..., 2 - number % 3] += 90
+        path = folder / (classes[number % 3] if classes else "") / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+    return folder
+
+
+def cli(*words):
+    """Run a command. Strings are split at spaces, and anything else is one argument."""
+    run([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
+
+
+def weights(path):
+    return lowvit.load(path).state_dict()
+
+
+def same(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def summary(run_folder):
+    return json.loads((run_folder / "summary.json").read_text())

@@ -1,0 +1,66 @@
+import copy
+
+import pytest
+import torch
+from helpers import images, quantized, tiny
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import lowvit
+from lowvit.quant import compiling
+
+
+def _gradients(model, x):
+    return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+
+def test_inductor_gives_the_eager_gradients():
+    model = quantized(offsets="all").train()
+    compiled = lowvit.compile(copy.deepcopy(model))
+    assert compiled.state_dict().keys() == model.state_dict().keys()
+    torch.testing.assert_close(_gradients(compiled, images(4)), _gradients(model, images(4)), atol=2e-3, rtol=1e-3)
+
+
+@pytest.fixture
+def counter(monkeypatch):
+    torch._dynamo.reset()
+    counting = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(compiling, "_inductor", counting)
+    return counting
+
+
+def test_blocks_share_one_graph_whatever_their_drop_path(counter):
+    model = lowvit.compile(quantized(model=tiny(depth=4, drop_path_rate=0.3)).train())
+    for _ in range(2):
+        model(images(4)).sum().backward()
+    assert counter.frame_count == 1
+
+
+def test_a_short_batch_is_not_compiled_again(counter):
+    model = quantized().train()
+    compiled = lowvit.compile(copy.deepcopy(model))
+    compiled(images(4))
+    torch.testing.assert_close(_gradients(compiled, images(3)), _gradients(model, images(3)), atol=2e-3, rtol=1e-3)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ({"architecture": "swin_tiny_patch4_window7_224"}, {}),
+        ({"architecture": "sret_t", "side": 32, "width": 8}, {}),
+        ({}, {"learn_widths": "head", "softmax": "plain"}),
+        ({}, {"wbits": 1, "abits": 1}),
+    ],
+)
+def test_no_block_breaks_its_graph(counter, model, options):
+    model = lowvit.compile(quantized(model=tiny(**model), **options).train())
+    model(images(2, model.card.preprocessing.size[0])).sum().backward()
+    assert counter.frame_count and all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_without_a_compiler_it_says_so_and_runs(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    model = quantized()
+    expected = model(images(2))
+    assert torch.equal(lowvit.compile(model)(images(2)), expected)
+    assert "Running eagerly" in caplog.text

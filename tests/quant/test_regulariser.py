@@ -1,0 +1,74 @@
+import pytest
+import torch
+from helpers import quantized
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lowvit.quant import functional as fn
+from lowvit.quant.bitops import bitops, learned_widths, settle_widths
+from lowvit.quant.oscillation import Oscillation
+from lowvit.quant.regulariser import bin_penalty, ramp
+
+
+@given(st.integers(2, 8), st.sampled_from([1, 3]), st.integers(0, 999))
+def test_penalty_and_gradient_equal_a_plain_loop(bits, parts, seed):
+    torch.manual_seed(seed)
+    weight, steps = torch.randn(6, 20, requires_grad=True), (torch.rand(parts) + 1) * 2.0 ** (1 - bits)
+    (lo, hi), expected, members = fn.bounds(bits, True), 0, 0
+    for part, step in zip(weight.chunk(parts), steps, strict=True):
+        clipped = part.clamp(lo * step, hi * step)
+        codes = (clipped.detach() / step).round()
+        expected = expected + (clipped - codes * step).square().mean()
+        for code in codes.unique():
+            inside = clipped[codes == code]
+            members += len(inside)
+            expected = expected + (inside.var() if len(inside) > 1 else 0)
+    value, gradient = bin_penalty(weight, fn.Grid(steps.repeat_interleave(6 // parts)[:, None], None, lo, hi), parts)
+    assert members == weight.numel()
+    torch.testing.assert_close(value, expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected, weight)[0])
+
+
+def test_ramp():
+    assert [ramp(p) for p in (0, 0.25, 0.625, 1)] == pytest.approx([0, 0, 0.5, 1])
+
+
+def _flip(model, tracker, codes, freeze_above=None):
+    layer = model.blocks[0].mlp.fc1
+    for code in codes:
+        layer.weight.data[0, 0] = code * layer.weight_quantizer.step()[0].item()
+        tracker.update(freeze_above)
+    return layer
+
+
+def test_only_reversals_count_as_oscillation():
+    model = quantized()
+    model.blocks[0].mlp.fc1.weight.data[0, 0] = 0
+    tracker = Oscillation(model, freezes=False)
+    _flip(model, tracker, [1, 2, 2, 3])
+    assert tracker.shares()["oscillating"] == 0
+    _flip(model, tracker, [3, 2])
+    assert tracker.shares()["oscillating/blocks.0.mlp.fc1"] == 1 / (64 * 16)
+
+
+def test_a_frozen_code_survives_the_optimizer_decay_and_moving_steps():
+    model = quantized()
+    model.blocks[0].mlp.fc1.weight.data[0, 0] = 3 * model.blocks[0].mlp.fc1.weight_quantizer.step()[0].item()
+    tracker = Oscillation(model, freezes=True)
+    layer = _flip(model, tracker, [4, 3, 4, 3], freeze_above=0.015)
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=0.3, weight_decay=0.5)
+    for _ in range(10):
+        layer(torch.ones(2, 16)).sum().backward()
+        optimizer.step()
+        tracker.update(1.0)
+        assert layer.weight_quantizer.codes(layer.weight)[0, 0] == 3
+
+
+@pytest.mark.parametrize("share", [0.7, 1.0, 2.0])
+def test_widths_settle_just_under_the_budget(share):
+    model = quantized(3, 3, learn_widths="head")
+    budget = share * bitops(model).item()
+    for width in learned_widths(model):
+        width.data += torch.randn_like(width)
+    settle_widths(model, budget)
+    assert 0.95 * budget < bitops(model) <= budget

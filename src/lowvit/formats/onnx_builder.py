@@ -1,0 +1,109 @@
+"""Append ONNX nodes, and turn tensors into integer codes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+from lowvit.formats.onnx_model import INPUT
+from lowvit.quant import functional as fn
+from lowvit.quant.quantizer import Quantizer
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A tensor of 8-bit integers that stands for ``(stored - zero) * step + offset``."""
+
+    name: str
+    zero: Any  # a numpy scalar of the stored type
+    step: np.ndarray  # a scalar, or (heads, 1, 1)
+    offset: np.ndarray | None
+    largest: int  # stored magnitude
+
+
+def may_saturate(left: int, right: int) -> bool:
+    """Whether uint8 x int8 can overflow on x86 without VNNI, which adds pairs of products in 16 bits."""
+    return 2 * left * right > 2**15 - 1
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[tuple, onnx.TensorProto] = {}
+        self.scope = ""
+        self.integer_products = self.float_products = 0
+        self._one = ""
+
+    def constant(self, value: Any) -> str:
+        value = np.asarray(value)
+        key = value.dtype.name, value.shape, value.tobytes()
+        if key not in self.constants:
+            self.constants[key] = numpy_helper.from_array(value, f"c{len(self.constants)}")
+        return self.constants[key].name
+
+    def __call__(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node. An input is the name of a tensor, or a constant."""
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        output = f"{self.scope}/{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [output], **attributes))
+        return output
+
+    def to_float(self, name: str) -> str:
+        return self("Cast", name, to=TensorProto.FLOAT)
+
+    def scaled(self, sums: str, scale: np.ndarray) -> str:
+        """Integer ``sums`` times ``scale``, in the form that ONNX Runtime fuses into the product before it.
+
+        That form multiplies two scales. One is a 1 computed from the batch size, since two constants would be
+        folded into one before the fusion looks.
+        """
+        if not self._one:
+            self._one = self("Min", self.to_float(self("Size", INPUT)), np.float32(1))
+        return self("Mul", self.to_float(sums), self("Mul", self._one, scale.astype(np.float32)))
+
+    def quantize(self, x: str, quantizer: Quantizer, beside: Coded | None = None) -> Coded:
+        """Codes as uint8, or as int8 where they are the right operand of a product ``beside`` which that is safe."""
+        shape = () if quantizer.spec.groups == 1 else (-1, 1, 1)
+        step = array(quantizer.step()).reshape(shape)
+        offset = None if (found := quantizer.offset()) is None else array(found).reshape(shape)
+        lo, hi = (array(bound).reshape(shape) for bound in fn.bounds(quantizer.bits(), quantizer.spec.signed))
+        magnitude = int(max(-lo.min(), hi.max()))
+        signed = beside is not None and hi.max() < 128 and not may_saturate(beside.largest, magnitude)
+        kind: Any = np.int8 if signed else np.uint8
+        zero = kind(0 if signed else -lo.min())
+        if offset is not None:
+            x = self("Sub", x, offset)
+        if shape:
+            codes = self("QuantizeLinear", x, step.flatten(), np.full(step.size, zero), axis=-3)
+        else:
+            codes = self("QuantizeLinear", x, step, zero)
+        low, high = (lo + zero).astype(kind), (hi + zero).astype(kind)
+        # Clamping the bytes is cheaper than clamping the floats, and gives the same codes.
+        if high.min() != high.max():
+            codes = self("Max", self("Min", codes, high), low)
+        elif quantizer.bits().min() < 8:
+            codes = self("Clip", codes, low.min(), high.max())
+        return Coded(codes, zero, step, offset, magnitude if signed else int(high.max()))
+
+    def dequantize(self, x: Coded) -> str:
+        value = self("Mul", self("Sub", self.to_float(x.name), np.float32(x.zero)), x.step)
+        return value if x.offset is None else self("Add", value, x.offset)
+
+    def weight_codes(self, codes: np.ndarray) -> str:
+        """Store ``codes`` in the narrowest type that holds them. Runtimes widen them to int8 once, on loading."""
+        for bits, kind in (2, TensorProto.INT2), (4, TensorProto.INT4):
+            if codes.min() >= -(2 ** (bits - 1)) and codes.max() < 2 ** (bits - 1):
+                narrow = codes.astype(np.int8).astype(helper.tensor_dtype_to_np_dtype(kind))
+                return self("Cast", narrow, to=TensorProto.INT8)
+        return self.constant(codes.astype(np.int8))
+
+    def unsigned(self, codes: str) -> str:
+        """int8 constants as uint8 with a zero point of 128."""
+        return self("Cast", self("Add", self("Cast", codes, to=TensorProto.INT32), np.int32(128)), to=TensorProto.UINT8)

@@ -1,0 +1,109 @@
+"""Check an exported graph against its model, in ONNX Runtime.
+
+Outputs cannot be compared end to end: at 4 bits, one value rounded the other way spreads through later blocks.
+So the model is run beside the graph, and takes over the graph's tensors before and after each layer.
+"""
+
+import tempfile
+from collections import Counter, defaultdict, deque
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+import torch
+from torch import Tensor, nn
+
+from lowvit.errors import LowvitError
+from lowvit.formats.onnx_lowering import Lowered, Use
+from lowvit.formats.onnx_model import INPUT, OUTPUT, open_session
+from lowvit.quant import functional as fn
+from lowvit.quant.attention import QAttention
+from lowvit.quant.layers import quantized_layers
+from lowvit.quant.trace import hooked, output_tensor
+
+INTEGER_KERNELS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
+_TOLERANCE = 1e-3  # of a tensor's largest value
+
+
+def failed(reason: str) -> LowvitError:
+    return LowvitError(f"The export failed its check, and no file was written: {reason}. Please report this.")
+
+
+def optimised_operators(model: bytes) -> Counter[str]:
+    """The operators that ONNX Runtime runs, after its own rewriting."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(Path(folder, "optimised.onnx")), 3
+        open_session(model, options)
+        return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+
+
+def check_kernels(lowered: Lowered) -> None:
+    operators = optimised_operators(lowered.proto.SerializeToString())
+    if (found := sum(operators[kernel] for kernel in INTEGER_KERNELS)) != lowered.integer_products:
+        raise failed(f"ONNX Runtime runs {found} integer kernels for {lowered.integer_products} quantized products")
+
+
+def _run_exposed(lowered: Lowered, images: Tensor) -> dict[str, Tensor]:
+    proto = onnx.ModelProto()
+    proto.CopyFrom(lowered.proto)
+    wanted = {n for use in lowered.uses for n in (*use.inputs[:3], use.output, *(c.name for c in use.codes.values()))}
+    names = sorted(wanted - {INPUT, OUTPUT})
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = open_session(proto.SerializeToString()).run([OUTPUT, *names], {INPUT: images.numpy()})
+    return {INPUT: images} | dict(zip([OUTPUT, *names], map(torch.from_numpy, values), strict=True))
+
+
+class _Shadow:
+    def __init__(self, model: nn.Module, lowered: Lowered, images: Tensor) -> None:
+        self.values = _run_exposed(lowered, images)
+        self.names: dict[nn.Module, str] = {layer: name for name, layer in quantized_layers(model).items()}
+        self.waiting: dict[nn.Module, deque[Use]] = defaultdict(deque)
+        for use in lowered.uses:
+            self.waiting[use.layer].append(use)
+
+    def adopt(self, expected: Tensor, name: str, what: str) -> Tensor:
+        found = self.values[name]
+        if (
+            found.shape != expected.shape
+            or not (found - expected).abs().max() <= _TOLERANCE * expected.abs().max() + 1e-6
+        ):
+            raise failed(f"{what} differs from the model's")
+        return found
+
+    def codes(self, operand: str, x: Tensor, exact: bool) -> Tensor:
+        """The graph's quantized value of ``x``, once its codes prove to be in range and rightly rounded."""
+        coded, quantizer, where = self.use.codes[operand], self.use.layer.quantizer(operand), self.names[self.use.layer]
+        assert quantizer is not None
+        found, grid = self.values[coded.name].float() - float(coded.zero), quantizer.grid(x)
+        if (found < grid.lo).any() or (found > grid.hi).any():
+            raise failed(f"the {operand} codes of {where} are out of range")
+        ideal = fn.in_steps(x, grid).clamp(grid.lo, grid.hi)
+        if not (found.equal(ideal.round()) if exact else (found - ideal).abs().max() < 0.55):
+            raise failed(f"the {operand} codes of {where} differ from the model's")
+        return fn.from_codes(found, grid)
+
+    def before(self, layer: nn.Module, args: tuple) -> tuple:
+        self.use = self.waiting[layer].popleft()
+        operands = ("q", "k", "v") if isinstance(layer, QAttention) else ("input",)
+        adopted = []
+        for operand, x, name in zip(operands, args, self.use.inputs, strict=False):
+            adopted.append(self.adopt(x, name, f"the {operand} of {self.names[layer]}"))
+            if operand in self.use.codes:
+                self.codes(operand, adopted[-1], exact=True)
+        return (*adopted, *args[len(adopted) :])
+
+    def after(self, layer: nn.Module, args: tuple, output: Tensor) -> Tensor:
+        return self.adopt(output, self.use.output, f"the output of {self.names[layer]}")
+
+    def after_softmax(self, quantizer: nn.Module, args: tuple, output: Any) -> Tensor:
+        return self.codes("softmax", args[0], exact=False)  # two softmax kernels differ in their last digits
+
+
+@torch.no_grad()
+def check_layers(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
+    shadow = _Shadow(model, lowered, images)
+    softmaxes = [q for layer in shadow.names if (q := getattr(layer, "softmax_quantizer", None))]
+    with hooked(shadow.names, shadow.before, shadow.after), hooked(softmaxes, after=shadow.after_softmax):
+        shadow.adopt(output_tensor(model(images)), OUTPUT, "the final output")

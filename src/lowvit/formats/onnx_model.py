@@ -1,0 +1,44 @@
+"""An exported ONNX file as a model that ``eval`` and ``predict`` can run."""
+
+import json
+from pathlib import Path
+
+import onnxruntime as ort
+import torch
+from torch import Tensor, nn
+
+from lowvit import files
+from lowvit.errors import LowvitError, first_line
+from lowvit.models.card import Card
+
+VERSION = 1
+INPUT, OUTPUT = "images", "logits"
+
+
+def open_session(model: Path | bytes, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def metadata(card: Card | None) -> dict[str, str]:
+    """Each value is JSON."""
+    return {
+        key: json.dumps(value) for key, value in {"lowvit_version": VERSION, **(card.to_json() if card else {})}.items()
+    }
+
+
+class OnnxModel(nn.Module):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        try:
+            self.session = open_session(path)
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise LowvitError(f"ONNX Runtime could not open {path}: {first_line(error)}. Export it again.") from error
+        stored = self.session.get_modelmeta().custom_metadata_map
+        if "lowvit_version" not in stored:
+            raise LowvitError(f"{path} was not exported by lowvit, so its preprocessing and classes are unknown.")
+        files.check_version(path, json.loads(stored["lowvit_version"]), VERSION)
+        if "preprocessing" in stored:
+            self.card = Card.from_json({key: json.loads(stored[key]) for key in Card.__dataclass_fields__})
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.from_numpy(self.session.run([OUTPUT], {INPUT: images.detach().cpu().numpy()})[0]).to(images.device)

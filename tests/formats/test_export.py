@@ -1,0 +1,147 @@
+import json
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import images, quantized, tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+
+import lowvit
+from lowvit import LowvitError
+from lowvit.formats import export
+from lowvit.formats.onnx_builder import Builder, may_saturate
+from lowvit.formats.onnx_check import INTEGER_KERNELS, check_layers, optimised_operators
+from lowvit.formats.onnx_lowering import lower
+from lowvit.formats.onnx_skeleton import export_skeleton
+from lowvit.formats.packed import pack, unpack
+from lowvit.quant.bitops import learned_widths
+
+OPTIONS = [
+    {},
+    {"wbits": 3, "abits": 3},
+    {"wbits": 2, "abits": 2, "weight_steps": "tensor", "attention_steps": "tensor", "softmax": "plain"},
+    {"wbits": 8, "abits": 8, "offsets": "all"},
+    {"wbits": 1, "abits": 1},
+    {"wbits": 4, "abits": None},
+    {"wbits": None, "abits": 4},
+    {"learn_widths": "head", "offsets": "all"},
+    {"act_unsigned": True, "offsets": "inputs", "weight_steps": "head"},
+    {"exclude": ["blocks.0.attn", "*.v"], "override": ["*.fc1=w6a7"]},
+]
+
+
+def _model(options):
+    model = quantized(**options)
+    for parameter in model.parameters():  # as after training
+        parameter.data += torch.randn_like(parameter) * 0.01
+    for width in learned_widths(model):
+        width.data = torch.randint_like(width, 2, 9)
+    return model
+
+
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=5), st.integers(1, 11))
+def test_packing_round_trips_at_its_true_width(widths, columns):
+    widths = np.array(widths)
+    values = (np.random.default_rng(0).integers(0, 256, (len(widths), columns)) % (1 << widths[:, None])).astype(
+        np.uint8
+    )
+    stream = pack(values, widths)
+    assert len(stream) == -(-widths.sum() * columns // 8)
+    assert np.array_equal(unpack(stream, widths, columns), values)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("packed", [False, True])
+def test_files_give_the_same_logits(tmp_path, options, packed):
+    model = _model(options)
+    lowvit.save(model, tmp_path / "model", packed=packed)
+    loaded = lowvit.load(tmp_path / "model")
+    torch.testing.assert_close(loaded(images()), model(images()), atol=1e-6, rtol=0)
+    assert loaded.card.classes == model.card.classes
+
+
+def test_a_packed_weight_reads_as_the_docs_say(tmp_path):
+    model = quantized(3, 3)
+    lowvit.save(model, tmp_path / "model", packed=True)
+    with safe_open(tmp_path / "model", "np") as file:
+        stream, step = (file.get_tensor(f"blocks.0.mlp.fc1.weight.{part}") for part in ("codes", "step"))
+    bits = int.from_bytes(stream.tobytes(), "little")
+    codes = np.array([(bits >> 3 * i) % 8 - 4 for i in range(64 * 16)]).reshape(64, 16)
+    layer = model.blocks[0].mlp.fc1
+    assert len(stream) == 64 * 16 * 3 // 8
+    np.testing.assert_allclose(codes * step[:, None], layer.weight_quantizer(layer.weight).detach(), rtol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def skeleton():
+    return export_skeleton(quantized(), images(2))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_every_option_lowers_to_checked_integer_kernels(options):
+    model = _model(options)
+    lowered = lower(export_skeleton(model, images(2)), model)
+    onnx.checker.check_model(lowered.proto, full_check=True)
+    check_layers(model, lowered, images(5))
+    operators = optimised_operators(lowered.proto.SerializeToString())
+    # Of 14 products, those with a float operand cannot be integer.
+    expected = (
+        0 if options.get("abits", 4) is None else 4 if None in options.values() else 9 if "exclude" in options else 14
+    )
+    assert sum(operators[kernel] for kernel in INTEGER_KERNELS) == expected == 14 - lowered.float_products
+    assert {node.domain for node in lowered.proto.graph.node} == {""}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"architecture": "swin_tiny_patch4_window7_224"},
+        {"architecture": "sret_t", "side": 32, "width": 8},
+        {"architecture": "deit_tiny_distilled_patch16_224"},
+    ],
+)
+def test_other_architectures_export(tmp_path, model):
+    model = quantized(8, 8, model=tiny(**model), calib="quick")
+    x = images(5, model.card.preprocessing.size[0])
+    lowvit.export_onnx(model, tmp_path / "m.onnx")
+    lowvit.save(model, tmp_path / "m.safetensors", packed=True)
+    for name in "m.onnx", "m.safetensors":
+        torch.testing.assert_close(lowvit.load(tmp_path / name)(x), model(x), atol=0.1, rtol=0)
+    assert not {"MatMul", "Gemm", "Conv", "FusedMatMul"} & set(optimised_operators((tmp_path / "m.onnx").read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("bits", "kind"), [(4, onnx.TensorProto.INT4), (3, onnx.TensorProto.INT4), (2, onnx.TensorProto.INT2)]
+)
+def test_stock_onnxruntime_runs_narrow_weights_at_any_batch_size(tmp_path, bits, kind):
+    lowvit.export_onnx(quantized(bits, bits), tmp_path / "m.onnx")
+    assert Counter(tensor.data_type for tensor in onnx.load(tmp_path / "m.onnx").graph.initializer)[kind] == 8
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    assert [session.run(None, {"images": images(n).numpy()})[0].shape for n in (1, 7)] == [(1, 3), (7, 3)]
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["blue", "green", "red"]
+    assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
+
+
+def test_full_range_products_avoid_the_kernel_that_saturates(skeleton):
+    assert may_saturate(255, 127) and not may_saturate(255, 64) and not may_saturate(15, 128)
+    proto = onnx.shape_inference.infer_shapes(lower(skeleton, quantized(8, 8)).proto)
+    types = {value.name: value.type.tensor_type.elem_type for value in proto.graph.value_info}
+    assert {types[n.input[1]] for n in proto.graph.node if n.op_type == "MatMulInteger"} == {onnx.TensorProto.UINT8}
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"), [("Clip", "out of range"), ("Sub", "codes of"), ("Reciprocal", "codes of")]
+)
+def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, skeleton, dropped, message):
+    real = Builder.__call__
+    monkeypatch.setattr(Builder, "__call__", lambda g, op, *x, **k: x[0] if op == dropped else real(g, op, *x, **k))
+    monkeypatch.setattr(export, "export_skeleton", lambda *_: skeleton)
+    (tmp_path / "m.onnx").write_text("earlier")
+    with pytest.raises(LowvitError, match=message):
+        lowvit.export_onnx(quantized(), tmp_path / "m.onnx")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

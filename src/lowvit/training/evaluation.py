@@ -1,0 +1,53 @@
+"""Top-1, top-5 and loss, the same for any number of ranks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from lowvit import distributed
+from lowvit.console import bar
+from lowvit.data.batches import centre_batches
+from lowvit.data.images import ImageSet
+from lowvit.data.sources import DataOptions
+from lowvit.errors import LowvitError
+from lowvit.models.card import card_of
+from lowvit.quant.trace import evaluating
+
+_UNIT = 2**24  # losses are summed as integers, whose sum does not depend on the order
+
+
+@dataclass(frozen=True)
+class Score:
+    top1: float  # percent
+    top5: float
+    loss: float
+    images: int
+    class_top1: list[float | None]  # None for a class with no images
+
+    def brief(self) -> dict[str, float]:
+        return {"top1": self.top1, "top5": self.top5, "loss": self.loss, "images": self.images}
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, images: ImageSet, options: DataOptions, judge: nn.Module | None = None) -> Score:
+    """Score ``model``. For unlabelled images, the predictions of ``judge`` stand in for labels."""
+    card, device = card_of(model), distributed.device()
+    sums = torch.zeros(4, len(card.classes), dtype=torch.int64, device=device)  # images, top-1, top-5, loss
+    rank, ranks = distributed.rank(), distributed.world_size()
+    with evaluating(model.to(device)), bar("Evaluating", len(images), "images") as progress:
+        for x, labels in centre_batches(images, card.preprocessing, options, rank, ranks):
+            if judge is not None:
+                labels = judge(x).argmax(1)
+            logits = model(x).float()
+            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+            loss = (F.cross_entropy(logits, labels, reduction="none").nan_to_num(1e4).clamp_max(1e4) * _UNIT).round()
+            sums.index_add_(1, labels, torch.stack([torch.ones_like(loss), hits[:, 0], hits.any(1), loss]).long())
+            progress.update(len(x) * ranks)
+    by_class = distributed.summed(sums).tolist()
+    count, top1, top5, loss = map(sum, by_class)
+    if not count:
+        raise LowvitError("None of the validation images can be read. Check the folder.")
+    class_top1 = [round(100 * hit / seen, 2) if seen else None for seen, hit in zip(*by_class[:2], strict=True)]
+    return Score(100 * top1 / count, 100 * top5 / count, loss / _UNIT / count, count, class_top1)

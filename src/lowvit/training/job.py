@@ -1,0 +1,126 @@
+"""Everything that ``lowvit train`` was asked, as one flat set of options."""
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from lowvit.calibration.pipeline import CalibrationOptions
+from lowvit.data.crops import CropOptions
+from lowvit.data.sources import DataOptions
+from lowvit.errors import LowvitError, check_range, flag
+from lowvit.quant.options import QuantOptions
+from lowvit.training.objective import TeacherOptions
+from lowvit.training.optimizer import OptimizerOptions
+from lowvit.training.schedule import ScheduleOptions
+from lowvit.training.start import ModelOptions
+from lowvit.training.steering import SteeringOptions
+
+# Options that leave the result alone, up to rounding, and so may change when a run resumes.
+_FREE = (
+    "out resume data workers skip_unreadable download compile grad_accum_steps "
+    "save_every log_every preview_every keep_every"
+)
+# Options that do nothing unless one of some others is given.
+_NEEDS = {
+    "calib calib_images calib_steps rotate step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
+    "reg freeze_above": ("wbits",),
+    "reg_weight": ("reg",),
+    "freeze_from": ("freeze_above",),
+    "bitops_budget bitops_scaler settle_widths_at": ("learn_widths",),
+    "temperature": ("wbits", "abits", "teacher", "labels"),
+    "lr_noise_pct lr_noise_std": ("lr_noise",),
+    "warmup_lr warmup_prefix": ("warmup_epochs",),
+    "lr_cycle_mul lr_cycle_decay": ("lr_cycle_limit",),
+}
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    out: Path
+    """The run's folder."""
+    batch_size: int | None = None
+    """Crops in an optimizer step, over all ranks. Default: 32 on a CPU (64 for tiny images), 128 on a GPU."""
+    grad_accum_steps: int = 1
+    """Split each rank's share of a batch into this many passes, to save memory."""
+    seed: int = 0
+    """Seed for new weights, calibration, data order, crops and dropout."""
+    compile: bool | None = None
+    """Compile the blocks. Default: when the run is long enough to repay it."""
+    resume: Literal["auto", "must"] | None = None
+    """Continue the run in --out: auto starts one if there is none, must fails instead."""
+    start_epoch: int = 0
+    """Begin this far into the schedule, as when --model was trained elsewhere up to there."""
+    save_every: int | None = None
+    """Also save after this many samples, not only after each epoch."""
+    log_every: int | None = None
+    """Log metrics after this many samples. Default: 20 batches, or less in short runs."""
+    preview_every: int | None = None
+    """Save a picture of the batch after this many samples."""
+    keep_every: int | None = None
+    """Keep a snapshot of the model after this many epochs."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, fields="batch_size grad_accum_steps save_every log_every preview_every keep_every")
+        check_range(self, 0, 2**32 - 1, fields="seed start_epoch")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Path):
+        return str(value.resolve())
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+@dataclass(frozen=True)
+class Job:
+    model: ModelOptions
+    data: DataOptions
+    run: RunOptions
+    quant: QuantOptions
+    calibration: CalibrationOptions
+    teaching: TeacherOptions
+    crop: CropOptions
+    optimizer: OptimizerOptions
+    schedule: ScheduleOptions
+    steering: SteeringOptions
+
+    def __post_init__(self) -> None:
+        changed = {
+            f.name for group in vars(self).values() for f in fields(group) if getattr(group, f.name) != f.default
+        }
+        for names, needed in _NEEDS.items():
+            for name in changed.intersection(names.split()):
+                if changed.isdisjoint(needed):
+                    raise LowvitError(f"{flag(name)} does nothing without {' or '.join(map(flag, needed))}.")
+        if self.teaching.labels and self.crop != CropOptions():
+            raise LowvitError("--labels fixes the crops. Give --min-area and --hflip to `lowvit label`.")
+        if self.quant.learn_widths != "none" and not self.schedule.epochs:
+            raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")
+
+    def flat(self) -> dict[str, Any]:
+        """Plain values by option name, with paths made absolute."""
+        values = {name: _plain(value) for group in vars(self).values() for name, value in vars(group).items()}
+        paths = {name: Path(values[name]) for name in ("model", "teacher", "finetune") if values[name]}
+        return values | {name: _plain(path) for name, path in paths.items() if path.exists()}
+
+    def filled(self, values: dict[str, Any]) -> "Job":
+        """With ``values`` in the options that were left unset."""
+        groups = {}
+        for key, group in vars(self).items():
+            unset = [name for name, value in vars(group).items() if value is None]
+            groups[key] = replace(group, **{name: values[name] for name in unset if name in values})
+        return Job(**groups)
+
+    def check_continues(self, earlier: dict[str, Any], chosen: dict[str, Any]) -> None:
+        """Fail unless this asks for the run that ``earlier`` describes, in which lowvit picked ``chosen``."""
+        differences = [
+            f"{flag(name)} was {earlier[name]} and is now {value}"
+            for name, value in self.flat().items()
+            if name not in _FREE.split()
+            and value != earlier.get(name, value)
+            and not (value is None and name in chosen)
+        ]
+        if differences:
+            raise LowvitError(
+                f"The run in {self.run.out} has other options: {'; '.join(differences)}. Resume with its "
+                "config.yaml, or choose another --out."
+            )

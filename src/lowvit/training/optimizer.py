@@ -1,0 +1,132 @@
+"""Parameter groups, and a timm optimizer over them."""
+
+import inspect
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from timm.optim import create_optimizer_v2, list_optimizers
+from torch import nn
+
+from lowvit.errors import LowvitError, check_range, first_line, suggestion
+from lowvit.quant.layers import quantized_layers
+from lowvit.quant.quantizer import quantizers
+
+_FUSED = ("adam", "adamw", "sgd", "nesterov", "momentum")
+_EMBEDDINGS = ("embed", "_token", "position_bias")
+_WIDTH_RATE = 0.02  # in bits, at the schedule's peak
+_NEW_CLASSIFIER_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    opt: str = "adamw"
+    """Any timm optimizer."""
+    lr: float | None = None
+    """Peak learning rate. Default, for Adam and its kin: chosen from the widths, the weights and the run."""
+    step_lr: float | None = None
+    """Peak learning rate of steps and offsets, which move by shares of a step. Default: from the run's length."""
+    weight_decay: float = 1e-4
+    """Decay of weight matrices. Embeddings, norms, biases, steps and offsets have none."""
+    momentum: float = 0.9
+    """Momentum of SGD, RMSprop and their kin."""
+    opt_eps: float | None = None
+    """The optimizer's epsilon."""
+    opt_betas: tuple[float, float] | None = None
+    """The optimizer's two betas."""
+    clip_grad: float | None = None
+    """Clip the norm of all gradients to this."""
+    fixed_steps: bool = False
+    """Keep steps and offsets as calibrated."""
+    scale_step_grads: bool = False
+    """Apply VVTQ's module-dependent scaling to the gradients of steps."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1e-12, fields="lr step_lr clip_grad")
+        check_range(self, 0, fields="weight_decay momentum opt_eps")
+        if self.opt.lower().removeprefix("lookahead_") not in list_optimizers():
+            raise LowvitError(f"timm has no optimizer {self.opt!r}.{suggestion(self.opt, map(str, list_optimizers()))}")
+        if self.lr is None and "adam" not in self.opt.lower():
+            raise LowvitError(
+                f"The default learning rate is made for Adam and its kin. Give --lr with --opt {self.opt}."
+            )
+
+
+def _undecayed(model: Any, name: str, parameter: nn.Parameter) -> bool:
+    patterns = [*getattr(model, "no_weight_decay", set)()]
+    patterns += [f"*{word}*" for word in getattr(model, "no_weight_decay_keywords", set)()]
+    is_embedding = any(word in name.rpartition(".")[2] for word in _EMBEDDINGS)
+    return parameter.ndim <= 1 or is_embedding or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]) -> list[dict[str, Any]]:
+    """Groups of the trainable parameters. ``lr_scale`` is each group's multiple of the scheduled rate.
+
+    A model may supply groups of its own from a ``param_groups()`` method. ``new`` names untrained classifiers.
+    """
+    assert options.lr is not None
+    settings: dict[nn.Parameter, dict[str, Any]] = {}
+    for name, parameter in model.named_parameters():
+        is_new = name.rpartition(".")[0] in new
+        settings[parameter] = {
+            "lr_scale": max(_NEW_CLASSIFIER_RATE / options.lr, 1.0) if is_new else 1.0,
+            "weight_decay": 0.0 if _undecayed(model, name, parameter) else options.weight_decay,
+        }
+    for group in model.param_groups() if callable(getattr(model, "param_groups", None)) else ():  # type: ignore[operator]
+        own = {key: value for key, value in group.items() if key not in ("params", "lr")}
+        for parameter in group["params"]:
+            settings[parameter] |= own | ({"lr_scale": group["lr"] / options.lr} if "lr" in group else {})
+    for quantizer in quantizers(model).values():
+        for parameter in quantizer.parameters():
+            rate = _WIDTH_RATE if parameter is quantizer.width else options.step_lr or options.lr
+            settings[parameter] = {"lr_scale": rate / options.lr, "weight_decay": 0.0}
+            if options.fixed_steps and parameter is not quantizer.width:
+                parameter.requires_grad_(False)
+    groups: dict[str, dict[str, Any]] = {}
+    for parameter, setting in settings.items():
+        if parameter.requires_grad:
+            groups.setdefault(repr(setting), setting | {"params": []})["params"].append(parameter)
+    return list(groups.values())
+
+
+def build_optimizer(groups: list[dict[str, Any]], options: OptimizerOptions) -> torch.optim.Optimizer:
+    extra: dict[str, Any] = {"eps": options.opt_eps, "betas": options.opt_betas, "fused": options.opt in _FUSED or None}
+    try:
+        optimizer = create_optimizer_v2(
+            groups,
+            options.opt,
+            options.lr,
+            options.weight_decay,
+            options.momentum,
+            **{key: value for key, value in extra.items() if value is not None},
+        )
+    except (TypeError, ValueError, ImportError, AssertionError) as error:
+        raise LowvitError(f"Could not build --opt {options.opt}: {first_line(error)}. Change the options.") from error
+    if (
+        options.momentum != OptimizerOptions.momentum
+        and "momentum" not in inspect.signature(type(optimizer)).parameters
+    ):
+        raise LowvitError(f"--opt {options.opt} has no --momentum. Use --opt-betas.")
+    return optimizer
+
+
+class StepGradientScaler:
+    """VVTQ's module-dependent scaling: ``1/sqrt(hi * L1(W))`` for weights, ``1/(hi * sqrt(elements))`` otherwise."""
+
+    def __init__(self, model: nn.Module, elements: dict[nn.Module, int]) -> None:
+        self.model, self.elements = model, elements
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        for layer in quantized_layers(self.model).values():
+            for operand in layer.OPERANDS:
+                quantizer = layer.quantizer(operand)
+                if quantizer is None or quantizer.log_gain is None or quantizer.log_gain.grad is None:
+                    continue
+                hi = 2 ** (quantizer.bits() - int(quantizer.spec.signed)) - 1
+                if operand == "weight":
+                    sizes = layer.get_parameter("weight").abs().reshape(len(hi), -1).sum(1)
+                    quantizer.log_gain.grad /= (hi * sizes).sqrt().clamp_min(1e-6)
+                else:
+                    quantizer.log_gain.grad /= hi * self.elements[quantizer] ** 0.5

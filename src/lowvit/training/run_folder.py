@@ -1,0 +1,165 @@
+"""The files that make a run understandable later."""
+
+import csv
+import io
+import json
+import logging
+import platform
+import shutil
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from torchvision.utils import save_image
+
+from lowvit import distributed, files
+from lowvit.console import log
+from lowvit.errors import LowvitError
+from lowvit.formats.resolve import LAST
+from lowvit.quant.quantizer import quantizers
+
+CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+VERSION = 1
+_PACKAGE = Path(__file__).parent.parent
+_LIBRARIES = ("lowvit", "torch", "torchvision", "timm", "numpy", "pillow")
+
+
+def has_checkpoint(folder: Path, resume: str | None) -> bool:
+    """Whether there is a run to continue. Fails if going on would overwrite something."""
+    found = (folder / LAST).exists()
+    if found and not resume:
+        raise LowvitError(f"{folder} already holds a run. Continue it with --resume auto, or choose another --out.")
+    if not found and resume == "must":
+        raise LowvitError(f"{folder} has no {LAST} to resume. Check --out, or use --resume auto.")
+    never_saved = (folder / "log-rank0.txt").exists() and not (folder / METRICS).exists()
+    if not (found or never_saved or files.is_vacant(folder)):
+        raise LowvitError(f"{folder} already holds other files. Choose a new or empty folder for --out.")
+    return found
+
+
+@contextmanager
+def logging_to(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(
+        folder / f"log-rank{distributed.rank()}.txt", encoding="utf-8", errors="backslashreplace"
+    )
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        log.info("Rank %d of %d, on %s.", distributed.rank(), distributed.world_size(), distributed.device())
+        yield
+    except LowvitError as error:
+        log.info("Stopped: %s", error)
+        raise
+    finally:
+        log.setLevel(level)
+        log.removeHandler(handler)
+        handler.close()
+
+
+def _git_state(folder: Path) -> dict[str, Any] | None:
+    def git(*args: str) -> str:
+        return subprocess.run(["git", "-C", folder, *args], capture_output=True, text=True, errors="replace").stdout
+
+    commit = shutil.which("git") and git("rev-parse", "--verify", "-q", "HEAD").strip()
+    return {"commit": commit, "changed": git("status", "--porcelain", "-uno").splitlines()} if commit else None
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    # A spreadsheet would run such text as a formula.
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
+def write_options(folder: Path, options: dict[str, Any]) -> None:
+    options = dict(sorted((name, value) for name, value in options.items() if name != "resume"))
+    files.write_text(folder / CONFIG, yaml.safe_dump(options, allow_unicode=True))
+    files.write_text(folder / "options.txt", "".join(f"{name:20} {value}\n" for name, value in options.items()))
+    table = io.StringIO()
+    csv.writer(table).writerows([options, map(_cell, options.values())])
+    files.write_text(folder / "options.csv", table.getvalue())
+
+
+def write_provenance(folder: Path) -> None:
+    on_gpu = distributed.device().type == "cuda"
+    environment = {
+        "command": sys.argv,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities().get("cpu_name"),
+        "ranks": distributed.world_size(),
+        "threads": torch.get_num_threads(),
+        "versions": {name: metadata.version(name) for name in _LIBRARIES},
+        "git": {"lowvit": _git_state(_PACKAGE), "working folder": _git_state(Path.cwd())},
+    }
+    files.write_json(folder / "environment.json", environment)
+    with (
+        files.atomic(folder / "source.zip") as scratch,
+        zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+    ):
+        for path in sorted(_PACKAGE.rglob("*.py")):
+            archive.write(path, path.relative_to(_PACKAGE.parent))
+
+
+@torch.no_grad()
+def write_steps(folder: Path, model: nn.Module) -> None:
+    steps = {
+        name: {
+            "bits": q.spec.bits,
+            "step": q.step().tolist(),
+            "offset": None if (o := q.offset()) is None else o.tolist(),
+        }
+        for name, q in quantizers(model).items()
+        if not q.spec.binary
+    }
+    files.write_text(folder / "calibrated-steps.json", json.dumps(steps))
+
+
+def write_preview(folder: Path, samples: int, images: Tensor) -> None:
+    with files.atomic(folder / "previews" / f"{samples:010}.png") as scratch:
+        save_image(images[:64].permute(0, 3, 1, 2) / 255, scratch, format="png")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    path = folder / METRICS
+    # What follows the last newline is empty, or a line that a kill cut short.
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    if not (folder / SUMMARY).exists():
+        raise LowvitError(f"{folder} is not a run with scores. Give the --out of `lowvit train`.")
+    summary = files.read_json(folder / SUMMARY)
+    files.check_version(folder, summary["version"], VERSION)
+    return summary
+
+
+class Metrics:
+    """Rows of numbers, as JSON Lines and for TensorBoard."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        """Rows after ``step`` are dropped: the work they record was lost, and will be done again."""
+        self.path = folder / METRICS
+        files.write_text(self.path, "".join(json.dumps(r) + "\n" for r in read_metrics(folder) if r["step"] <= step))
+        self.board = SummaryWriter(folder / "tensorboard", purge_step=step + 1)
+
+    def write(self, kind: str, step: int, values: dict[str, float]) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps({"kind": kind, "step": step, **values}) + "\n")
+        for name, value in values.items():
+            self.board.add_scalar(name if "/" in name else f"{kind}/{name}", value, step)
+
+    def close(self) -> None:
+        self.board.close()

@@ -1,0 +1,143 @@
+"""From a job to its first checkpoint: check the inputs, choose the defaults, and calibrate."""
+
+import copy
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowvit import distributed
+from lowvit.calibration.pipeline import calibrate
+from lowvit.console import log
+from lowvit.data.batches import centre_batches
+from lowvit.data.images import ImageSet
+from lowvit.data.labels import Labels, check_same_classes, open_labels
+from lowvit.data.sources import relabel
+from lowvit.errors import LowvitError
+from lowvit.formats.checkpoint import write_checkpoint
+from lowvit.formats.resolve import FLOAT, LAST, float_twin, load
+from lowvit.models.card import Card, card_of
+from lowvit.quant.bitops import bitops, learned_widths
+from lowvit.quant.convert import plan_of
+from lowvit.training import defaults, run_folder
+from lowvit.training.job import Job
+from lowvit.training.objective import TeacherOptions
+from lowvit.training.optimizer import build_optimizer
+from lowvit.training.schedule import Schedule
+from lowvit.training.start import keeps_quantizers, open_start, without_quantizers
+
+
+def open_teachers(options: TeacherOptions, images: ImageSet, student: Card) -> tuple[Labels | None, nn.Module | None]:
+    """The stored labels or the live teacher that the user named."""
+    if options.labels:
+        labels = open_labels(options.labels, images, student, options.label_type)
+        if (options.num_crops or 1) > labels.crops:
+            raise LowvitError(f"--num-crops {options.num_crops} is more than the {labels.crops} in {options.labels}.")
+        if options.temperature not in (None, labels.temperature):
+            raise LowvitError(
+                f"{options.labels} was made at temperature {labels.temperature}. Leave --temperature out."
+            )
+        return labels, None
+    if options.teacher:
+        teacher = load(options.teacher)
+        check_same_classes(card_of(teacher).classes, len(card_of(teacher).classes), student, options.teacher)
+        return None, teacher.to(distributed.device())
+    return None, None
+
+
+def check_batch(batch: int, crops: int, passes: int) -> None:
+    ranks = distributed.world_size()
+    if batch % (multiple := math.lcm(crops, passes) * ranks):
+        raise LowvitError(
+            f"--batch-size {batch} does not divide among {ranks} rank(s), {crops} crop(s) an image and {passes} "
+            f"accumulation step(s). Try {max(round(batch / multiple), 1) * multiple}."
+        )
+
+
+def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None) -> dict[str, Any]:
+    """Values for the options that depend on the model and the data."""
+    crops = job.teaching.num_crops or (next(k for k in (4, 2, 1) if k <= labels.crops) if labels else 1)
+    passes = job.run.grad_accum_steps
+    batch = job.run.batch_size or defaults.batch_size(model, math.lcm(crops, passes) * distributed.world_size())
+    check_batch(batch, crops, passes)
+    steps = Schedule(job.schedule, 1.0, math.ceil(len(images) / batch), job.run.seed).steps
+    if job.run.start_epoch and job.run.start_epoch * math.ceil(len(images) / batch) >= steps:
+        raise LowvitError(f"--start-epoch {job.run.start_epoch} leaves nothing to train. Raise --epochs.")
+    widths = [bits for bits in (job.quant.wbits, job.quant.abits) if bits]
+    random_weights = not (job.model.pretrained or job.model.finetune)
+    lr = defaults.learning_rate(model, min(widths, default=None), steps, random_weights or job.model.classifier_only)
+    chosen: dict[str, Any] = {"num_crops": crops, "batch_size": batch, "lr": lr}
+    if not labels:
+        chosen["min_area"] = job.crop.for_images(images).min_area
+    if widths:
+        chosen["calib"] = job.calibration.effort(job.quant)
+        chosen["step_lr"] = defaults.step_rate(steps)
+        chosen["feature_weight"] = 0.0 if job.teaching.labels or job.teaching.teacher else 1.0
+    return chosen
+
+
+def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, nn.Module]:
+    """The quantized student, and the model that it is compared with and by default learns from."""
+    reference = (float_twin(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
+    if reference is not None and plan_of(reference):
+        log.warning("%s comes without its float model, so it is itself the reference.", job.model.model)
+    if keeps_quantizers(start, job.quant):
+        log.warning("The model already has these widths, so it keeps its steps.")
+        assert reference is not None
+        return start, reference
+    preprocessing = card_of(start).preprocessing
+    sample = images.sample(job.calibration.images(job.quant, math.prod(preprocessing.size)), job.run.seed)
+    batches = [x for x, _ in centre_batches(sample, preprocessing, job.data)]
+    if not batches:
+        raise LowvitError("None of the calibration images can be read. Check the folder.")
+    student = without_quantizers(start) if plan_of(start) else start
+    # A quantized start must stay in the basis of its reference.
+    options = job.calibration if reference is None else replace(job.calibration, rotate=False)
+    original = calibrate(student.to(distributed.device()), torch.cat(batches), job.quant, options, job.run.seed)
+    return student, original if reference is None else reference
+
+
+def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
+    """Write the run's folder as it is before the first step."""
+    torch.manual_seed(job.run.seed)
+    supervised = not (job.quant.active or job.teaching.labels or job.teaching.teacher)
+    model, untrained = open_start(job.model, training, supervised)
+    keeps_quantizers(model, job.quant)
+    if untrained and job.quant.active and job.model.finetune and not (job.teaching.labels or job.teaching.teacher):
+        raise LowvitError(
+            f"{job.model.finetune} has no classifier to learn from. Train in float first, without widths."
+        )
+    relabel(validation, card_of(model))
+    labels, _ = open_teachers(job.teaching, training, card_of(model))
+    given = job.flat()
+    chosen = {name: value for name, value in _choose(job, model, training, labels).items() if given[name] is None}
+    job = job.filled(chosen)
+    build_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}], job.optimizer)  # fail before the slow part
+
+    folder, reference = job.run.out, None
+    if job.quant.active:
+        model, reference = _quantize(job, model, training)
+        write_checkpoint(folder / FLOAT, reference, card_of(reference))
+        run_folder.write_steps(folder, model)
+    if learned_widths(model):
+        budget = job.steering.bitops_budget or bitops(model).item() / 1e9
+        chosen |= {"bitops_budget": budget, "bitops_scaler": 10 / budget**2}
+    options = given | {name: value for name, value in chosen.items() if given[name] is None}
+    run_folder.write_options(folder, options)
+    run_folder.write_provenance(folder)
+    state = {
+        "options": options,
+        "chosen": {name: options[name] for name in chosen if given[name] is None},
+        "fingerprint": training.fingerprint(),
+        "new_classifier": untrained and job.model.pretrained,
+        "labelled": bool(validation.classes),
+        "reference_is_float": reference is not None and not plan_of(reference),
+        "step": job.run.start_epoch * math.ceil(len(training) / options["batch_size"]),
+        "seconds": 0.0,
+        "epoch_seconds": 0.0,
+        "scores": {},
+        "stepper": None,
+    }
+    write_checkpoint(folder / LAST, model, card_of(model), state)

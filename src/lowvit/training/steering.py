@@ -1,0 +1,96 @@
+"""What acts on quantized weights and widths around each optimizer step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowvit.console import log
+from lowvit.errors import check_range
+from lowvit.quant.bitops import bitops, learned_widths, settle_widths
+from lowvit.quant.layers import quantized_weights
+from lowvit.quant.oscillation import Oscillation
+from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS
+from lowvit.quant.regulariser import ramp, regularise
+
+
+@dataclass(frozen=True)
+class SteeringOptions:
+    reg: bool = False
+    """Add the bin regulariser, from a quarter of the way through."""
+    reg_weight: float = 0.01
+    """The regulariser's weight at the end of its ramp."""
+    track_oscillation: bool = True
+    """Log the share of oscillating weights in each layer."""
+    freeze_above: float | None = None
+    """Freeze a weight whose oscillation frequency passes this, such as 0.02."""
+    freeze_from: float = 0.5
+    """The share of training after which weights may be frozen."""
+    bitops_budget: float | None = None
+    """Billions of BitOps an image that learned widths may use. Default: what --wbits and --abits use."""
+    bitops_scaler: float | None = None
+    """Weight of the squared excess over the budget, in billions. Default: 10 / budget^2."""
+    settle_widths_at: float = 0.5
+    """The share of training after which learned widths are rounded to the budget, and fixed."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 0, 1, fields="freeze_above freeze_from settle_widths_at")
+        check_range(self, 0, fields="reg_weight bitops_scaler")
+        check_range(self, 1e-9, fields="bitops_budget")
+
+
+class Steering:
+    def __init__(self, model: nn.Module, options: SteeringOptions, steps: int) -> None:
+        self.model, self.options, self.steps = model, options, steps
+        self.widths = learned_widths(model)
+        self.settle_step = min(max(round(options.settle_widths_at * steps), 1), steps) if self.widths else 0
+        freezes = options.freeze_above is not None
+        tracked = (options.track_oscillation or freezes) and quantized_weights(model)
+        self.oscillation = Oscillation(model, freezes) if tracked else None
+        self.penalty = torch.zeros(())
+
+    def add_gradients(self, step: int) -> None:
+        """Add the terms that depend on parameters alone. Being equal on all ranks, they need no reduction."""
+        o = self.options
+        if o.reg and (strength := o.reg_weight * ramp((step + 1) / self.steps)):
+            self.penalty = regularise(self.model, strength)
+        if step < self.settle_step:
+            assert o.bitops_budget is not None and o.bitops_scaler is not None
+            excess = o.bitops_scaler * (bitops(self.model) / 1e9 - o.bitops_budget).relu() ** 2
+            for width, gradient in zip(self.widths, torch.autograd.grad(excess, self.widths), strict=True):
+                width.grad = gradient if width.grad is None else width.grad.add_(gradient)
+        else:
+            for width in self.widths:
+                width.grad = None  # which optimizers skip
+
+    @torch.no_grad()
+    def after_update(self, step: int) -> None:
+        o = self.options
+        for width in self.widths:
+            width.clamp_(MIN_LEARNED_BITS - 0.49, MAX_BITS + 0.49)
+        if step + 1 == self.settle_step:
+            assert o.bitops_budget is not None
+            settle_widths(self.model, o.bitops_budget * 1e9)
+            log.warning(
+                "Widths are fixed at %.4g G BitOps, for a budget of %.4g.", bitops(self.model) / 1e9, o.bitops_budget
+            )
+        if self.oscillation:
+            may_freeze = step >= o.freeze_from * self.steps and step >= self.settle_step
+            self.oscillation.update(o.freeze_above if may_freeze else None)
+
+    @torch.no_grad()
+    def metrics(self) -> dict[str, float]:
+        metrics = self.oscillation.shares() if self.oscillation else {}
+        if self.options.reg:
+            metrics["regulariser"] = self.penalty.item()
+        if self.widths:
+            metrics["gbitops"] = bitops(self.model).item() / 1e9
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.oscillation.state_dict() if self.oscillation else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.oscillation:
+            self.oscillation.load_state_dict(state)

@@ -1,0 +1,75 @@
+"""One optimizer step."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lowvit import distributed
+from lowvit.data.batches import Batch
+from lowvit.training.objective import Objective
+from lowvit.training.schedule import Schedule
+from lowvit.training.steering import Steering
+
+
+class Stepper:
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer,
+        schedule: Schedule,
+        steering: Steering,
+        scale_gradients: Callable[[], None] | None,
+        clip: float | None,
+        passes: int,
+        seed: int,
+    ) -> None:
+        self.model: nn.Module = objective.student
+        self.optimizer, self.schedule, self.steering = optimizer, schedule, steering
+        self.scale_gradients, self.clip, self.passes, self.seed = scale_gradients, clip, passes, seed
+        self.device = distributed.device()
+        self.objective: nn.Module = objective
+        if distributed.world_size() > 1:
+            self.objective = DistributedDataParallel(objective, broadcast_buffers=False)
+
+    def __call__(self, step: int, batch: Batch) -> Tensor:
+        """Returns the loss and the share of hits, left on the device so that the host need not wait."""
+        # Dropout's randomness is a function of the step, so there is no generator state to lose.
+        torch.manual_seed(np.random.SeedSequence([self.seed, step, distributed.rank()]).generate_state(1)[0].item())
+        rate = self.schedule.rate(step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["lr_scale"]
+        results = []
+        for index in range(self.passes):
+            inputs = (
+                None if t is None else t.chunk(self.passes)[index].to(self.device, non_blocking=True) for t in batch
+            )
+            is_last = index + 1 == self.passes
+            with nullcontext() if is_last else getattr(self.objective, "no_sync", nullcontext)():
+                with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
+                    loss, hits = self.objective(*inputs)
+                (loss / self.passes).backward()
+            results.append(torch.stack([loss.detach(), hits]))
+        self.steering.add_gradients(step)
+        if self.scale_gradients:
+            self.scale_gradients()
+        if self.clip:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+        self.optimizer.step()
+        self.model.zero_grad()
+        self.steering.after_update(step)
+        return torch.stack(results).mean(0)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "schedule": self.schedule, "steering": self.steering}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])

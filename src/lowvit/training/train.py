@@ -1,0 +1,125 @@
+"""Run a job. A new run and a resumed one take the same path: both start from the checkpoint in the folder."""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from lowvit import distributed, files
+from lowvit.console import log
+from lowvit.data.batches import Reader, TrainingBatches, prefetch
+from lowvit.data.images import ImageSet
+from lowvit.data.order import Order
+from lowvit.data.sources import open_splits, relabel
+from lowvit.errors import LowvitError
+from lowvit.formats.checkpoint import ModelFile
+from lowvit.formats.resolve import FLOAT, LAST
+from lowvit.models.build import classifier_names
+from lowvit.models.card import card_of
+from lowvit.quant.compiling import compile, keep_freed_memory
+from lowvit.training import defaults, run_folder
+from lowvit.training.evaluation import evaluate
+from lowvit.training.job import Job
+from lowvit.training.loop import Loop
+from lowvit.training.objective import Objective
+from lowvit.training.optimizer import StepGradientScaler, build_optimizer, parameter_groups
+from lowvit.training.schedule import Schedule
+from lowvit.training.setup import begin, check_batch, open_teachers
+from lowvit.training.start import with_dropout
+from lowvit.training.steering import Steering
+from lowvit.training.stepper import Stepper
+
+
+def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool) -> Stepper:
+    model, heads = objective.student, classifier_names(objective.student)
+    model.train()
+    keep_freed_memory()
+    if job.model.classifier_only:
+        model.eval().requires_grad_(False)  # which also keeps BatchNorm statistics
+        for name in heads:
+            model.get_submodule(name).requires_grad_(True)
+    samples = schedule.steps * (job.run.batch_size or 0) // distributed.world_size()
+    if samples and (job.run.compile or (job.run.compile is None and defaults.repays_compiling(model, samples))):
+        log.warning("Compiling the blocks, so the first step is slow.")
+        compile(model)
+    elif samples and job.run.compile is None:
+        log.warning("Running eagerly: the run is too short to repay compiling.")
+    scaler = None
+    if job.optimizer.scale_step_grads:
+        sizes = defaults.activation_sizes(model)
+        scaler = StepGradientScaler(model, {q: size * (job.run.batch_size or 0) for q, size in sizes.items()})
+    optimizer = build_optimizer(parameter_groups(model, job.optimizer, heads if new_classifier else []), job.optimizer)
+    steering = Steering(model, job.steering, schedule.steps)
+    passes = job.run.grad_accum_steps
+    return Stepper(objective, optimizer, schedule, steering, scaler, job.optimizer.clip_grad, passes, job.run.seed)
+
+
+def _continue(job: Job, training: ImageSet, validation: ImageSet) -> dict[str, Any]:
+    folder, device = job.run.out, distributed.device()
+    file = distributed.on_first(lambda: ModelFile.read(folder / LAST))
+    state = file.state()
+    job.check_continues(state["options"], state["chosen"])
+    if state["fingerprint"] != training.fingerprint():
+        raise LowvitError(f"The training images have changed since {folder} began. Restore them, or start a new run.")
+    job = job.filled(state["chosen"])
+    model = with_dropout(file.model(), job.model).to(device)
+    del file
+    reference: nn.Module | None = None
+    if job.quant.active:
+        reference = distributed.on_first(lambda: ModelFile.read(folder / FLOAT)).model().to(device)
+    card, batch, crops = card_of(model), job.run.batch_size or 0, job.teaching.num_crops or 1
+    check_batch(batch, crops, job.run.grad_accum_steps)
+    training, validation = relabel(training, card), relabel(validation, card)
+    labels, teacher = open_teachers(job.teaching, training, card)
+    if not labels and teacher is None:
+        teacher = reference
+    if state["scores"]:
+        log.warning("Resuming at step %d.", state["step"])
+
+    schedule = Schedule(job.schedule, job.optimizer.lr or 0, math.ceil(len(training) / batch), job.run.seed)
+    # Several crops of one image make a batch less varied, so the delicate start and end use one.
+    order = Order(
+        len(training),
+        batch,
+        job.run.seed,
+        crops,
+        range(schedule.warmup_steps, schedule.steps - crops * schedule.epoch_steps),
+    )
+    own, theirs = card.preprocessing, card_of(model if teacher is None else teacher).preprocessing
+    batches = TrainingBatches(
+        Reader(training, job.data),
+        order,
+        labels or job.crop.for_images(training),
+        own,
+        None if (own.size, own.interpolation) == (theirs.size, theirs.interpolation) else theirs,
+        distributed.rank(),
+        distributed.world_size(),
+    )
+    temperature = labels.temperature if labels else job.teaching.temperature or 1.0
+    objective = Objective(model, teacher, reference, temperature, job.teaching.feature_weight or 0).to(device)
+    judge = None if state["labelled"] else teacher if reference is None else reference
+    if judge is None and not state["labelled"]:
+        raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
+
+    stepper = _stepper(job, objective, schedule, state["new_classifier"])
+    loop = Loop(stepper, lambda scored: evaluate(scored, validation, job.data, judge), job.run, state)
+    return loop.run(prefetch(batches, range(state["step"], schedule.steps), job.data.workers), reference)
+
+
+def train(job: Job) -> dict[str, Any]:
+    """Returns the run's summary."""
+    folder = job.run.out
+    with ExitStack() as stack:
+        distributed.on_first(lambda: run_folder.has_checkpoint(folder, job.run.resume))
+        training, validation = open_splits(job.data)
+
+        def claim() -> bool:
+            stack.enter_context(files.exclusive(folder))
+            return run_folder.has_checkpoint(folder, job.run.resume)
+
+        resuming = distributed.on_first(claim)
+        stack.enter_context(run_folder.logging_to(folder))
+        if not resuming:
+            distributed.on_first(lambda: begin(job, training, validation))
+        return _continue(job, training, validation)

@@ -1,0 +1,65 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+
+import hypothesis
+import pytest
+from helpers import cli, tiny, write_images
+
+import lowvit
+
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    write_images(root / "train", 48)
+    write_images(root / "val", 21, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def model_file(tmp_path_factory, data):
+    """A float model that has learned ``data``."""
+    folder = tmp_path_factory.mktemp("float")
+    lowvit.save(tiny(), folder / "start.safetensors")
+    cli(
+        "train --epochs 4 --batch-size 8 --lr 5e-3 --model",
+        folder / "start.safetensors",
+        "--data",
+        data,
+        "--out",
+        folder / "run",
+    )
+    return folder / "run" / "last.safetensors"
+
+
+@pytest.fixture(scope="session")
+def labels(tmp_path_factory, data, model_file):
+    out = tmp_path_factory.mktemp("labels")
+    cli("label --crops 4 --min-area 0.3 --teacher", model_file, "--data", data, "--out", out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def quantized_run(tmp_path_factory, data, model_file):
+    out = tmp_path_factory.mktemp("run")
+    cli("train --wbits 3 --abits 3 --epochs 2 --batch-size 8 --reg --model", model_file, "--data", data, "--out", out)
+    return out
+
+
+@pytest.fixture
+def train(tmp_path, data, model_file):
+    """Run a short training, and return its folder."""
+
+    def train(*words, out="run", model=model_file, data=data):
+        given = " ".join(map(str, words))
+        short = [f"{name} {value}" for name, value in (("--epochs", 1), ("--batch-size", 8)) if f"{name} " not in given]
+        cli("train --model", model, "--data", data, "--out", tmp_path / out, *short, *words)
+        return tmp_path / out
+
+    return train

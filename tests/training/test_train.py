@@ -1,0 +1,179 @@
+import csv
+import json
+import shutil
+import zipfile
+
+import pytest
+import torch
+import yaml
+from helpers import cli, same, summary, tiny, weights, write_images
+
+import lowvit
+from lowvit import LowvitError
+from lowvit.data.images import ImageSet
+from lowvit.quant.bitops import bitops
+from lowvit.quant.convert import plan_of
+from lowvit.training import setup
+from lowvit.training.run_folder import read_metrics
+
+W4 = "--wbits 4 --abits 4"
+
+
+def last(run):
+    return weights(run / "last.safetensors")
+
+
+def test_float_training_learns_and_the_result_evaluates(model_file, data, capsys, tmp_path):
+    shutil.copytree(data / "val", tmp_path / "val")  # no training folder, and fewer than five classes
+    cli("eval --json", model_file, "--data", tmp_path)
+    score = json.loads(capsys.readouterr().out)
+    assert score.keys() == {"top1", "top5", "loss", "images"}
+    assert (score["top1"], score["top5"], score["images"]) == (100, 100, 21)
+
+
+@pytest.mark.parametrize("source", ["itself", "labels", "teacher"])
+def test_distillation_recovers_two_bit_accuracy(train, labels, model_file, source, capsys):
+    extra = {"itself": [], "labels": ["--labels", labels], "teacher": ["--teacher", model_file]}[source]
+    scores = summary(train("--wbits 2 --abits 2 --epochs 5 --calib ranges --lr 2e-3", *extra))["scores"]
+    assert scores["last"]["loss"] < scores["start"]["loss"] and scores["last"]["top1"] > 90
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:6]] == [
+        "float",
+        "calibrated",
+        "last",
+        "best",
+    ]
+
+
+def test_a_teacher_gets_its_own_size(train, tmp_path):
+    lowvit.save(tiny(side=24), tmp_path / "teacher")  # which would refuse the student's 16 pixels
+    assert summary(train(W4, "--teacher", tmp_path / "teacher"))["step"] == 6
+
+
+def test_unlabelled_images_distil(train, tmp_path, capsys):
+    flat = write_images(tmp_path / "flat", 30, classes=None)
+    assert summary(train(W4, data=flat))["scores"]["reference"]["top1"] == 100
+    assert "agreement" in capsys.readouterr().out
+    with pytest.raises(LowvitError, match="needs class folders"):
+        train(data=flat, out="float")
+
+
+def test_new_classes_need_float_training_first(train, tmp_path):
+    pets = write_images(tmp_path / "pets", 30, classes=("cat", "dog", "émeu [b]"))
+    with pytest.raises(LowvitError, match="Tune it in float first"):
+        train(W4, data=pets)
+    assert lowvit.load(train(data=pets)).card.classes == ("cat", "dog", "émeu [b]")
+
+
+def test_calibration_reads_training_images_only(train, monkeypatch):
+    roots, read, calibrate = set(), ImageSet.read, setup.calibrate
+    monkeypatch.setattr(ImageSet, "read", lambda self, *a, **k: roots.add(self.source.root.name) or read(self, *a, **k))
+    seen = []
+    monkeypatch.setattr(setup, "calibrate", lambda *args: seen.append(set(roots)) or calibrate(*args))
+    assert summary(train(W4, "--epochs 0"))["step"] == 0
+    assert seen == [{"train"}]
+
+
+@pytest.fixture(scope="module")
+def baselines():
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [
+        *[
+            (W4, change)
+            for change in (
+                "--seed 1|--lr 0.01|--step-lr 0.1|--weight-decay 0.5|--opt-eps 0.1|--opt-betas 0.5,0.6|--clip-grad 1e-9|"
+                "--fixed-steps|--scale-step-grads|--reg|--drop 0.2|--drop-path 0.5|--act-layer relu|--hflip 0|"
+                "--min-area 0.3|--num-crops 2 --epochs 3|--temperature 3|--feature-weight 0|--calib ranges|"
+                "--calib-images 8|--no-rotate|--softmax plain|--act-unsigned|--offsets all|--attention-steps tensor|"
+                "--warmup-epochs 0.5|--sched tanh|--opt adam|--img-size 24|--classifier-only"
+            ).split("|")
+        ],
+        (f"{W4} --reg", "--reg-weight 1"),
+        (f"{W4} --lr 0.02", "--freeze-above 0.005"),
+        (f"{W4} --lr 0.02 --freeze-above 0.005", "--freeze-from 0"),
+        (f"{W4} --calib thorough", "--calib-steps 9"),
+        (f"{W4} --learn-widths layer --bitops-budget 0.002", "--bitops-scaler 0"),
+        ("--opt sgd --lr 0.01", "--momentum 0.5"),
+        ("--opt rmsprop --lr 0.01", "--momentum 0.5"),
+    ],
+)
+def test_each_option_changes_the_result(train, baselines, base, change):
+    base += " --epochs 3" * ("--epochs" in change)
+    if base not in baselines:
+        baselines[base] = last(train(base, out="base"))
+    assert not same(baselines[base], last(train(base, change.removesuffix(" --epochs 3"))))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--reg", "does nothing without --wbits"),
+        ("--batch-size 9 --num-crops 4", "Try 8"),
+        ("--opt adamm --lr 1", "Did you mean adam"),
+        ("--momentum 0.5", "no --momentum"),
+        ("--resume must", "no last.safetensors"),
+        ("--lr nan", "--lr must be"),
+    ],
+)
+def test_bad_options_fail_before_any_checkpoint(train, tmp_path, options, message):
+    with pytest.raises(LowvitError, match=message):
+        train(options)
+    assert summary(train())["step"] == 6  # and leave the folder usable
+
+
+def test_accumulation_gives_the_same_steps(train):
+    whole, split = (last(train(f"--opt sgd --lr 0.01 --grad-accum-steps {n}", out=f"run{n}")) for n in (1, 4))
+    torch.testing.assert_close(whole, split, atol=1e-6, rtol=1e-5)
+
+
+def test_a_run_goes_on_at_its_widths_or_steps_down_with_fresh_steps(train, quantized_run):
+    before = weights(quantized_run)
+    assert same(before, last(train("--wbits 3 --abits 3 --epochs 0", model=quantized_run, out="same")))
+    lower = train("--wbits 2 --abits 2", model=quantized_run, out="lower")
+    assert plan_of(lowvit.load(lower))["blocks.0.mlp.fc1"].specs["weight"].bits == 2
+    key = "blocks.0.mlp.fc1.weight_quantizer.base_step"
+    assert last(lower)[key].mean() > 1.3 * before[key].mean()
+    assert same(weights(lower / "float.safetensors"), weights(quantized_run / "float.safetensors"))
+    with pytest.raises(LowvitError, match="Give --wbits 3 --abits 3"):
+        train(model=quantized_run)
+
+
+def test_learned_widths_meet_the_budget_and_export(train, tmp_path, capsys):
+    run = train("--wbits 4 --abits 4 --learn-widths head --bitops-budget 0.002 --epochs 3 --show-widths")
+    assert "M BitOps" in capsys.readouterr().out
+    cli("export", run, "--out", tmp_path / "m.safetensors")
+    assert 0.95 * 2e6 < bitops(lowvit.load(tmp_path / "m.safetensors")) == bitops(lowvit.load(run)) <= 2e6
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_its_checkpoint(train, tmp_path):
+    with pytest.raises(LowvitError, match=r"non-finite at step \d"):
+        train("--opt sgd --lr 1e30")
+    assert all(tensor.isfinite().all() for tensor in last(tmp_path / "run").values())
+
+
+def test_ending_below_the_start_is_reported(train, capsys):
+    scores = summary(train(W4, "--lr 1"))["scores"]
+    assert "below its calibrated start" in capsys.readouterr().out and scores["best"]["step"] == 0
+
+
+def test_the_folder_explains_and_replays_the_run(train, tmp_path):
+    run = train(W4, "--epochs 2 --keep-every 2 --preview-every 40 --log-every 16 --exclude", "head")
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert config["lr"] > 0 and config["exclude"] == ["head"]
+    with (run / "options.csv").open() as file:
+        assert next(csv.DictReader(file))["wbits"] == "4"
+    assert all(name.endswith(".py") for name in zipfile.ZipFile(run / "source.zip").namelist())
+    assert [path.name for path in run.glob("epoch-*")] == ["epoch-0002.safetensors"]
+    assert len(list(run.glob("previews/*.png"))) == 2 and list(run.glob("tensorboard/events*"))
+    assert json.loads((run / "environment.json").read_text())["versions"]["torch"]
+    assert json.loads((run / "calibrated-steps.json").read_text())["blocks.0.mlp.fc2.input_quantizer"]["offset"]
+    rows = [row for row in read_metrics(run) if row["kind"] == "train"]
+    assert [row["samples"] for row in rows] == [16, 32, 48, 64, 80, 96]
+    assert {"seconds_per_sample", "data_wait_seconds", "lr", "oscillating/blocks.0.attn.qkv"} < rows[0].keys()
+    log = (run / "log-rank0.txt").read_text()
+    cli("train --config", run / "config.yaml", "--out", tmp_path / "replay")
+    assert same(last(run), last(tmp_path / "replay"))
+    assert (run / "log-rank0.txt").read_text() == log

@@ -1,0 +1,130 @@
+"""Time one AdamW step of a float model and of its W4A4 versions, taking turns in one process.
+
+python benchmarks/step.py [--model deit_tiny_patch16_224] [--batch-size 32] [VARIANT...]
+"""
+
+import argparse
+import copy
+import ctypes
+import statistics
+import threading
+import time
+
+import psutil
+import torch
+from rivals import with_brevitas, with_torchao
+
+import lowvit
+from lowvit import distributed
+from lowvit.training.steering import Steering, SteeringOptions
+
+VARIANTS = "float float-compiled lowvit lowvit-reg lowvit-eager brevitas brevitas-compiled torchao torchao-compiled"
+DEVICE = distributed.device()
+
+
+def synchronize():
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+class Variant:
+    def __init__(self, name, stock, images, labels):
+        self.name, self.images, self.labels, self.times = name, images, labels, []
+        model, family = copy.deepcopy(stock), name.partition("-")[0]
+        if family == "lowvit":
+            lowvit.quantize(model, 4, 4, calibration=images[:4], calib="ranges")
+        elif family != "float":
+            {"brevitas": with_brevitas, "torchao": with_torchao}[family](model, 4, images[:4]).to(DEVICE)
+        if name in ("lowvit", "lowvit-reg", "float-compiled"):
+            lowvit.compile(model)
+        elif name.endswith("-compiled"):
+            for block in model.blocks:
+                block.compile(dynamic=False)  # with graph breaks allowed
+        self.model = model.train()
+        self.optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+        self.steering = Steering(model, SteeringOptions(reg=True), steps=1) if name == "lowvit-reg" else None
+
+    def loss(self):
+        with torch.autocast("cuda", torch.bfloat16, enabled=DEVICE.type == "cuda"):
+            return torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
+
+    def step(self):
+        synchronize()
+        start = time.perf_counter()
+        self.loss().backward()
+        if self.steering:
+            self.steering.add_gradients(0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.steering:
+            self.steering.after_update(0)
+        synchronize()
+        return time.perf_counter() - start
+
+    def saved_mib(self):
+        """Bytes kept for the backward pass, apart from parameters."""
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = self.loss()
+        loss.backward()
+        own = {p.untyped_storage().data_ptr() for p in self.model.parameters()}
+        return sum(size for pointer, size in storages.items() if pointer not in own) / 2**20
+
+    def peak_mib(self):
+        """The most memory that a step adds to what the process holds between steps."""
+        if DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            self.step()
+            return (torch.cuda.max_memory_allocated() - before) / 2**20
+        ctypes.CDLL(None).malloc_trim(0)  # or memory freed by earlier steps would hide the rise
+        process, done = psutil.Process(), threading.Event()
+        sizes = [process.memory_info().rss]
+
+        def watch():
+            while not done.wait(0.005):
+                sizes.append(process.memory_info().rss)
+
+        threading.Thread(target=watch).start()
+        self.step()
+        done.set()
+        return (max(sizes) - sizes[0]) / 2**20
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variants", nargs="*", default=VARIANTS.split(), help=f"of: {VARIANTS}")
+    parser.add_argument("--model", default="deit_tiny_patch16_224")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    stock = lowvit.load(args.model, pretrained=False).to(DEVICE)
+    images = torch.randn(args.batch_size, 3, *stock.card.preprocessing.size, device=DEVICE)
+    labels = torch.randint(1000, (args.batch_size,), device=DEVICE)
+    variants = [Variant(name, stock, images, labels) for name in dict.fromkeys(["float", *args.variants])]
+    first = [variant.step() for variant in variants]
+    for _ in range(args.rounds):
+        for variant in variants:
+            variant.times.append(variant.step())
+    print(
+        f"{args.model}, batch {args.batch_size}, {DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
+    print("| Variant | Median step (s) | Over float | Range | First step (s) | Saved (MiB) | Peak (MiB) |")
+    print("|---" * 7 + "|")
+    for variant, start in zip(variants, first, strict=True):
+        ratios = [own / base for own, base in zip(variant.times, variants[0].times, strict=True)]
+        print(
+            f"| {variant.name} | {statistics.median(variant.times):.2f} | {statistics.median(ratios):.2f} "
+            f"| {min(ratios):.2f}-{max(ratios):.2f} | {start:.0f} | {variant.saved_mib():.0f} | {variant.peak_mib():.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+# VVTQ's published ImageNet recipe for SReT-T at W4A4. Its authors report 76.99% top-1. NOT REPRODUCED with lowvit.
+# Add --data IMAGENET --labels FKD_LABELS --finetune FLOAT_WEIGHTS --out RUN. The published labels are EfficientNet-L2's.
+model: sret_t
+wbits: 4
+abits: 4
+weight_steps: tensor
+attention_steps: tensor
+offsets: gelu
+softmax: plain
+calib: ranges
+rotate: false
+epochs: 150
+batch_size: 512
+num_crops: 4
+lr: 5.0e-4
+step_lr: 0.01
+scale_step_grads: true
+weight_decay: 1.0e-4
+drop_path: 0.1
+reg: true

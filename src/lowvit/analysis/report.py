@@ -1,0 +1,31 @@
+"""One self-contained HTML page about a run, and any runs to compare it with."""
+
+from pathlib import Path
+
+import jinja2
+import matplotlib as mpl
+
+from lowvit import files
+from lowvit.analysis import figures
+from lowvit.analysis.run import Run
+
+
+def write_report(folders: list[Path], out: Path) -> None:
+    runs = [Run(folder) for folder in folders]
+    if len({run.name for run in runs}) < len(runs):
+        for run, folder in zip(runs, folders, strict=True):
+            run.name = str(folder)
+    first = runs[0]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    with mpl.rc_context(figures.STYLE):
+        page = templates.get_template("report.html").render(
+            run=first,
+            runs=runs,
+            trade_off=figures.trade_off(runs) if len(runs) > 1 else None,
+            curves=[*figures.curves(runs), *figures.oscillation(first)],
+            sensitivity=list(figures.sensitivity(first.analysis)) if first.analysis else [],
+            bins=list(figures.bins(first)),
+        )
+    files.write_text(out, page)

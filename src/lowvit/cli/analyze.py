@@ -1,0 +1,118 @@
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import yaml
+from torch import nn
+
+from lowvit import files
+from lowvit.analysis.allocation import Allocator, overrides
+from lowvit.analysis.analyze import FILE, analyze
+from lowvit.cli.config import MODEL, Config, section
+from lowvit.cli.tables import print_table
+from lowvit.data.sources import DataOptions, open_splits, relabel
+from lowvit.errors import LowvitError, check_range
+from lowvit.formats.resolve import float_twin, load_torch_model
+from lowvit.models.card import card_of
+from lowvit.quant.convert import plan_of
+from lowvit.training.start import nominal_widths
+
+_WORST = 5
+
+
+@dataclass(frozen=True)
+class AnalyzeOptions:
+    images: int | None = None
+    """Training images to measure on. Default: 8 to 512, fewer for larger models."""
+    write_config: Path | None = None
+    """Write a --config file for lowvit train that spends a budget on the most sensitive layers."""
+    bitops_budget: float | None = None
+    """That budget, in billions of BitOps an image. Default: what the run uses."""
+    size_budget: float | None = None
+    """That budget, in MB of weights. Activations keep their widths."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, fields="images")
+        check_range(self, 1e-9, fields="bitops_budget size_budget")
+        if self.bitops_budget and self.size_budget:
+            raise LowvitError("Give --bitops-budget or --size-budget, not both.")
+        if (self.bitops_budget or self.size_budget) and not self.write_config:
+            raise LowvitError("A budget needs --write-config FILE, to say where the widths go.")
+
+
+def _print(result: dict[str, Any]) -> None:
+    print(
+        f"Each part quantized alone, on {result['images']} training images. Float top-1: {result['float_top1']:.2f}\n"
+    )
+    for view, shown in ("kind", None), ("block", _WORST), ("head", _WORST), ("quantizer", _WORST):
+        rows = sorted((row for row in result["sensitivity"] if row["view"] == view), key=lambda row: -row["kl"])[:shown]
+        names = [row["name"] + ("" if row["head"] is None else f" head {row['head']}") for row in rows]
+        cells = [(name, f"{row['kl']:.5f}", f"{row['top1']:.2f}") for name, row in zip(names, rows, strict=True)]
+        print_table([f"By {view}", "KL", "Top-1"], cells)
+        print()
+    print_table(
+        ["Noisiest quantizers", "Bits", "SNR (dB)", "Clipped", "Levels used", "Outliers"],
+        [
+            (
+                q["name"],
+                f"{q['bits']:g}",
+                f"{q['snr_db']:.1f}",
+                f"{q['clipped']:.2%}",
+                q["levels_used"],
+                f"{q['outliers']:.3%}",
+            )
+            for q in sorted(result["quantizers"], key=lambda q: q["snr_db"])[:_WORST]
+        ],
+    )
+    print("\nSpread of mean|x| across modules: " + ", ".join(f"{side} {v:.3g}" for side, v in result["spread"].items()))
+
+
+@torch.no_grad()
+def _allocate(model: nn.Module, harm: dict[str, float], options: AnalyzeOptions) -> tuple[dict[str, Any], str]:
+    """A config that keeps to the budget, and its cost in words."""
+    allocator = Allocator(model, harm)
+    if options.size_budget:
+        widths = allocator.for_bytes(options.size_budget * 1e6)
+    else:
+        widths = allocator.for_bitops(1e9 * (options.bitops_budget or 0) or allocator.bitops(allocator.present))
+    wbits, abits = nominal_widths(model)
+    # The first override keeps in float whatever the run left in float.
+    config = {"wbits": wbits, "abits": abits, "override": ["*=w32a32", *overrides(widths)]}
+    return config, f"{allocator.bitops(widths) / 1e9:.4g} G BitOps, {allocator.bytes(widths) / 1e6:.3g} MB"
+
+
+def command(
+    run: Annotated[Path, MODEL],
+    *,
+    data: Annotated[DataOptions, section("Data", 1)],
+    options: Annotated[AnalyzeOptions, section("Analysis", 2)] = AnalyzeOptions(),
+    config: Config = None,
+) -> None:
+    """Find where quantization hurts. All figures go to analysis.json in the run, for lowvit report.
+
+    Example: lowvit analyze run --data photos --write-config widths.yaml
+
+    Args:
+        run: A quantized run. One made with --epochs 0 will do.
+    """
+    if not run.is_dir():
+        raise LowvitError(f"{run} is not a run's folder. Give the --out of `lowvit train`.")
+    model = load_torch_model(run)
+    twin = float_twin(run, model)
+    if twin is None or plan_of(twin):
+        raise LowvitError(
+            f"{run} was not quantized from a float model. Make such a run with --wbits, --abits and --epochs 0."
+        )
+    if options.write_config:  # a budget that is too small fails before the slow part
+        _allocate(model, defaultdict(float), options)
+    result = analyze(model, twin, relabel(open_splits(data)[0], card_of(model)), options.images, data)
+    files.write_json(run / FILE, result)
+    _print(result)
+    print(run / FILE)
+    if options.write_config:
+        harm = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}
+        widths, cost = _allocate(model, harm, options)
+        files.write_text(options.write_config, f"# {cost}\n" + yaml.safe_dump(widths, sort_keys=False))
+        print(f"{options.write_config}: {cost}")

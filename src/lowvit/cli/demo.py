@@ -1,0 +1,62 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lowvit import files
+from lowvit.cli.config import OUTPUT, Config
+from lowvit.cli.main import run
+from lowvit.errors import LowvitError
+from lowvit.formats.checkpoint import write_checkpoint
+from lowvit.models.build import build
+from lowvit.models.card import Card, Preprocessing
+
+SUBSET = Path(__file__).parent / "fashion" / "subset.npz"
+_ARCHITECTURE = {"img_size": 28, "patch_size": 7, "embed_dim": 96, "depth": 4, "num_heads": 3, "num_classes": 10}
+_STEPS = {
+    "Train a small float ViT": "train --model @start.safetensors --data @images --out @float --epochs 8 --lr 1e-3 "
+    "--warmup-epochs 1",
+    "Store its predictions": "label --teacher @float --data @images --crops 2 --out @labels",
+    "Quantize to 4 bits, and train on those": "train --model @float --data @images --labels @labels --wbits 4 "
+    "--abits 4 --epochs 2 --out @w4a4",
+    "Find where the bits hurt": "analyze @w4a4 --data @images --images 256",
+    "Write the report": "report @w4a4",
+    "Export a packed file": "export @w4a4 --out @model.safetensors",
+    "Export an ONNX model": "export @w4a4 --out @model.onnx",
+    "Score the ONNX model": "eval @model.onnx --data @images",
+}
+
+
+def _write_inputs(out: Path) -> None:
+    with np.load(SUBSET) as subset:
+        classes = tuple(subset["classes"].tolist())
+        for split in "train", "val":
+            for number, (image, label) in enumerate(zip(subset[split], subset[f"{split}_labels"], strict=True)):
+                folder = out / "images" / split / classes[label]
+                folder.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(image).save(folder / f"{number}.png")
+    torch.manual_seed(0)
+    card = Card("vit_tiny_patch16_224", Preprocessing((28, 28), (0.5,) * 3, (0.5,) * 3), classes, args=_ARCHITECTURE)
+    write_checkpoint(out / "start.safetensors", build(card), card)
+
+
+def command(*, out: Annotated[Path, OUTPUT] = Path("lowvit-demo"), config: Config = None) -> None:
+    """Train, quantize and export a small ViT on Fashion-MNIST, showing each command as it runs.
+
+    Example: lowvit demo --out demo
+
+    Args:
+        out: A new folder for the images, runs and exports.
+    """
+    if not files.is_vacant(out):
+        raise LowvitError(f"{out} already holds files. Choose a new or empty folder for --out.")
+    print("The images are part of Fashion-MNIST (Zalando Research, MIT licence).")
+    _write_inputs(out)
+    for title, line in _STEPS.items():
+        arguments = [str(out / word[1:]) if word.startswith("@") else word for word in line.split()]
+        print(f"\n# {title}\n$ lowvit {shlex.join(arguments)}", flush=True)
+        run(arguments)
+    print(f"\nOpen {out / 'w4a4' / 'report.html'} in a browser.")

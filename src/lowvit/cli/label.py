@@ -1,0 +1,71 @@
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from lowvit import distributed
+from lowvit.cli.config import Config, section
+from lowvit.cli.launch import Processes, on_ranks
+from lowvit.data.crops import CropOptions
+from lowvit.data.sources import DataOptions, open_splits
+from lowvit.errors import LowvitError, check_range
+from lowvit.formats.resolve import load
+from lowvit.training.labelling import LabelOptions, convert_fkd, label
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    out: Path
+    """The store's folder. An unfinished store is continued."""
+    teacher: str | None = None
+    """The MODEL that scores the crops."""
+    img_size: int | None = None
+    """Resample the teacher to take square images of this side."""
+    from_fkd: Path | None = None
+    """Convert this FKD label folder, instead of running a teacher."""
+    num_classes: int = 1000
+    """The number of classes in --from-fkd, which its files do not record."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, fields="num_classes")
+        if bool(self.teacher) == bool(self.from_fkd):
+            raise LowvitError("Give one source of labels: --teacher MODEL or --from-fkd FOLDER.")
+        if self.teacher and self.num_classes != SourceOptions.num_classes:
+            raise LowvitError("--num-classes is for --from-fkd. A teacher knows its classes.")
+
+
+def command(
+    *,
+    source: Annotated[SourceOptions, section("Source and store", 0)],
+    data: Annotated[DataOptions, section("Data", 1)],
+    options: Annotated[LabelOptions, section("Labels", 2)] = LabelOptions(),
+    crop: Annotated[CropOptions, section("Crops", 3)] = CropOptions(),
+    nproc: Processes = 1,
+    config: Config = None,
+) -> None:
+    """Store a teacher's predictions for random crops of the training images.
+
+    Example: lowvit label --teacher google/vit-base-patch16-224 --data photos --crops 4 --out labels
+    """
+    if source.from_fkd and (
+        replace(options, label_type=None) != LabelOptions() or crop != CropOptions() or source.img_size
+    ):
+        raise LowvitError(
+            "--from-fkd keeps the folder's crops and scores. Of the label options, give only --label-type."
+        )
+
+    def work() -> None:
+        images = open_splits(data)[0]
+        if source.from_fkd:
+            made = convert_fkd(
+                source.from_fkd, images, source.out, source.num_classes, options.label_type, data.workers
+            )
+        else:
+            name = str(source.teacher)
+            made = label(load(name, img_size=source.img_size), name, images, source.out, options, crop, data)
+        if distributed.rank() == 0:
+            size = made.codec.dtype.itemsize
+            print(
+                f"{source.out}: {made.images:,} images, {made.crops} crops each, {made.label_type}, {size} bytes a crop"
+            )
+
+    on_ranks(nproc, work)

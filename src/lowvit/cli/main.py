@@ -1,0 +1,76 @@
+"""The entry point. A command's module, and with it torch, is imported only when that command is used."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from cyclopts import App, CycloptsError, Parameter
+
+from lowvit.cli.config import apply_config, split_lists
+from lowvit.console import StderrHandler, log
+from lowvit.errors import LowvitError
+
+_COMMANDS = {
+    "demo": "See every step on a small model, in a few minutes and with no network.",
+    "label": "Store a teacher's predictions for random crops of your images.",
+    "train": "Quantize a model and train it, or tune one in float.",
+    "eval": "Score a model on validation images.",
+    "export": "Write a packed file or an ONNX model, and check it.",
+    "predict": "Classify images.",
+    "analyze": "Find where quantization hurts, and spend a budget of bits there.",
+    "report": "Write an HTML page about one or more runs.",
+    "vvtq": "Run with the flags of VVTQ's train_VVTQ.py.",
+}
+_ABOUT = """Take a vision transformer to 2-4 bit weights and activations, and ship it as an integer model.
+
+Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run"""
+
+
+def _app() -> App:
+    app = App(
+        name="lowvit",
+        help=_ABOUT,
+        help_format="plaintext",
+        version=lambda: metadata.version("lowvit"),
+        config=apply_config,
+        default_parameter=Parameter(negative_iterable=(), consume_multiple=True),
+        result_action="return_value",
+    )
+    for order, (name, summary) in enumerate(_COMMANDS.items()):
+        app.command(f"lowvit.cli.{name}:command", name=name, help=summary, sort_key=order)
+    return app
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Run one command. ``LowvitError`` is left to the caller."""
+    if arguments and arguments[0] == "vvtq":  # its flags follow argparse's rules, as the original's do
+        from lowvit.cli.vvtq import command
+
+        command(*arguments[1:])
+        return
+    try:
+        _app()(split_lists(arguments), exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        raise LowvitError(" ".join(str(error).split())) from error
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if arguments is not None:
+        sys.argv[1:] = arguments  # the launcher starts each rank with these
+    is_first = os.environ.get("LOCAL_RANK", "0") == "0"
+    handler = StderrHandler(logging.WARNING if is_first else logging.ERROR)
+    log.addHandler(handler)
+    try:
+        run(sys.argv[1:])
+    except (LowvitError, OSError) as error:
+        signal_number = getattr(error, "signal_number", None)
+        print(f"lowvit: {'' if signal_number else 'error: '}{error}", file=sys.stderr)
+        sys.exit(128 + signal_number if signal_number else 1)
+    except KeyboardInterrupt:
+        print("lowvit: interrupted", file=sys.stderr)
+        sys.exit(130)
+    finally:
+        log.removeHandler(handler)

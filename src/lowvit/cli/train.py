@@ -1,0 +1,70 @@
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from lowvit import distributed
+from lowvit.calibration.pipeline import CalibrationOptions
+from lowvit.cli.config import GENERAL, Config, section
+from lowvit.cli.launch import Processes, on_ranks
+from lowvit.cli.tables import print_table, print_widths
+from lowvit.data.crops import CropOptions
+from lowvit.data.sources import DataOptions
+from lowvit.formats.resolve import load
+from lowvit.quant.options import QuantOptions
+from lowvit.training.job import Job, RunOptions
+from lowvit.training.objective import TeacherOptions
+from lowvit.training.optimizer import OptimizerOptions
+from lowvit.training.schedule import ScheduleOptions
+from lowvit.training.start import ModelOptions
+from lowvit.training.steering import SteeringOptions
+from lowvit.training.train import train
+
+
+def print_summary(summary: dict[str, Any], quantized: bool) -> None:
+    scores = summary["scores"]
+    titles = {
+        "reference": "float" if summary["reference_is_float"] else "given",
+        "start": "calibrated" if quantized else "start",
+        **({"last": "last", "best": "best"} if summary["steps"] else {}),
+    }
+    rows = [(title, scores[key]) for key, title in titles.items() if key in scores]
+    print_table(
+        ["Model", "Top-1", "Top-5", "Step"],
+        [(t, f"{s['top1']:.2f}", f"{s['top5']:.2f}", s.get("step", "")) for t, s in rows],
+    )
+    if not summary["labelled"]:
+        print("The images have no labels, so these figures are agreement with the teacher's top class.")
+    if (lost := scores["start"]["top1"] - scores["last"]["top1"]) > 0:
+        print(f"Training ended {lost:.2f} points below its {titles['start']} start. Try a lower --lr, or more images.")
+
+
+def command(
+    *,
+    model: Annotated[ModelOptions, section("Model", 0)],
+    data: Annotated[DataOptions, section("Data", 1)],
+    run: Annotated[RunOptions, section("Run", 2)],
+    quant: Annotated[QuantOptions, section("Quantizers", 3)] = QuantOptions(),
+    calibration: Annotated[CalibrationOptions, section("Calibration", 4)] = CalibrationOptions(),
+    teaching: Annotated[TeacherOptions, section("Distillation", 5)] = TeacherOptions(),
+    crop: Annotated[CropOptions, section("Crops", 6)] = CropOptions(),
+    schedule: Annotated[ScheduleOptions, section("Schedule", 7)] = ScheduleOptions(),
+    optimizer: Annotated[OptimizerOptions, section("Optimizer", 8)] = OptimizerOptions(),
+    steering: Annotated[SteeringOptions, section("Oscillation and learned widths", 9)] = SteeringOptions(),
+    show_widths: Annotated[bool, Parameter(group=GENERAL, help="End with each layer's widths and BitOps.")] = False,
+    nproc: Processes = 1,
+    config: Config = None,
+) -> None:
+    """Quantize a model and train it. Without --wbits and --abits, tune it in float.
+
+    Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run
+    """
+    job = Job(model, data, run, quant, calibration, teaching, crop, optimizer, schedule, steering)
+
+    def work() -> None:
+        summary = train(job)
+        if distributed.rank() == 0:
+            if show_widths:
+                print_widths(load(run.out))
+            print_summary(summary, quant.active)
+
+    on_ranks(nproc, work)

@@ -1,0 +1,79 @@
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import cli, images, quantized, tiny, write_images
+
+import lowvit
+from lowvit import LowvitError
+from lowvit.analysis.allocation import Allocator
+from lowvit.analysis.distributions import describe
+from lowvit.analysis.sensitivity import Probe, list_parts
+from lowvit.quant.bitops import bitops, stored_bytes
+from lowvit.quant.quantizer import Quantizer, Spec
+
+
+def test_a_head_that_nothing_reads_does_no_harm():
+    model = tiny()
+    model.blocks[0].attn.proj.weight.data[:, :8] = 0
+    quantized(model=model, rotate=False)
+    probe = Probe(model, [images()], torch.tensor([-1]))
+    heads = [probe.measure(part) for part in list_parts(model, images(1)) if part.view == "head"]
+    assert [(row["name"], row["head"], row["kl"] > 1e-9) for row in heads] == [
+        ("blocks.0.attn", 0, False),
+        ("blocks.0.attn", 1, True),
+        ("blocks.1.attn", 0, True),
+        ("blocks.1.attn", 1, True),
+    ]
+
+
+def test_a_quantizers_figures():
+    found = describe(Quantizer(Spec(2)), torch.tensor([0.0] * 98 + [1.0, 11.0]))
+    assert found == pytest.approx(
+        {"bits": 2, "snr_db": 0.8636, "clipped": 0.01, "levels_used": 2, "outliers": 0.01, "mean_abs": 0.12}, 1e-3
+    )
+
+
+def test_bits_go_where_the_harm_is():
+    allocator = Allocator(quantized(3, 3), {})
+    allocator.harm = dict.fromkeys(allocator.present, 1.0) | {
+        "blocks.0.mlp.fc1.weight": 100,
+        "blocks.1.mlp.fc1.weight": 0.01,
+    }
+    for widths in (
+        allocator.for_bitops(allocator.bitops(allocator.present)),
+        allocator.for_bytes(allocator.bytes(allocator.present)),
+    ):
+        assert widths["blocks.0.mlp.fc1.weight"] > 3 > widths["blocks.1.mlp.fc1.weight"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "budget", "cost"), [("--bitops-budget 0.002", 2e6, bitops), ("--size-budget 0.01", 1e4, stored_bytes)]
+)
+def test_the_written_config_trains_within_its_budget(quantized_run, data, tmp_path, train, flag, budget, cost):
+    run = shutil.copytree(quantized_run, tmp_path / "copy")
+    cli("analyze", run, "--images 16 --data", data, flag, "--write-config", tmp_path / "widths.yaml")
+    assert {row["view"] for row in json.loads((run / "analysis.json").read_text())["sensitivity"]} >= {
+        "kind",
+        "block",
+        "head",
+    }
+    assert (
+        0.9 * budget
+        < cost(lowvit.load(train("--epochs 0 --calib ranges --config", tmp_path / "widths.yaml")))
+        <= 1.02 * budget
+    )
+    with pytest.raises(LowvitError, match="Raise"):
+        cli("analyze", run, "--data", data, flag.split()[0], "1e-6 --write-config", tmp_path / "widths.yaml")
+
+
+def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path, train, quantized_run):
+    odd = write_images(tmp_path / "odd", 90, classes=("<b>a", "<b>$b^$", "<b>c&d"))
+    teacher = train("--epochs 2 --lr 0.01", data=odd, out="float")
+    run = train("--wbits 2 --abits 2 --lr 1 --learn-widths layer", model=teacher, data=odd, out="<i>$x^$")
+    cli("analyze", run, "--images 8 --data", odd)
+    cli("report", run, quantized_run, teacher)
+    page = (run / "report.html").read_text()
+    assert "&lt;b&gt;" in page and "&lt;i&gt;$x^$" in page and "<b>" not in page and "<i>" not in page
+    assert page.count("src=") == page.count('src="data:image/png') == 10 and "href" not in page

@@ -121,7 +121,8 @@ def main():
         ratios = [own / base for own, base in zip(variant.times, variants[0].times, strict=True)]
         print(
             f"| {variant.name} | {statistics.median(variant.times):.2f} | {statistics.median(ratios):.2f} "
-            f"| {min(ratios):.2f}-{max(ratios):.2f} | {start:.0f} | {variant.saved_mib():.0f} | {variant.peak_mib():.0f} |",
+            f"| {min(ratios):.2f}-{max(ratios):.2f} | {start:.0f} "
+            f"| {variant.saved_mib():.0f} | {variant.peak_mib():.0f} |",
             flush=True,
         )
 

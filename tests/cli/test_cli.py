@@ -96,10 +96,11 @@ def test_exports_evaluate_and_predict(quantized_run, data, tmp_path, name, capsy
 def test_the_originals_training_line_translates():
     line = (
         "--dist-url tcp://127.0.0.1:10001 --dist-backend nccl --multiprocessing-distributed --world-size 2 --rank 0 "
-        "--model deit_tiny_patch16_224_quant --batch-size 512 --lr 5e-4 --warmup-epochs 0 --min-lr 0 --wbits 4 --abits 4 "
+        "--model deit_tiny_patch16_224_quant --batch-size 512 --lr 5e-4 --warmup-epochs 0 --min-lr 0 "
+        "--wbits 4 --abits 4 "
         "--reg --softlabel_path LABELS --finetune FLOAT --save_checkpoint_path OUT --log LOG --data IMAGENET"
     )
-    command = shlex.join(vvtq.translate(vvtq.parse(line.split()), processes=1))
+    command = shlex.join(vvtq.translate(vvtq.parse(line.split()), processes=1)) + " "
     expected = (
         "--model deit_tiny_patch16_224|--finetune FLOAT|--batch-size 1024|--weight-steps tensor|--labels LABELS|--reg"
     )
@@ -110,10 +111,38 @@ def test_the_originals_training_line_translates():
 
 @pytest.mark.parametrize(
     "change",
-    "-j 0|--num_classes 5|--num_crops 2|--soft_label_type hard|--pretrained|--drop 0.1|--drop-path 0|--act-layer relu|"
-    "--act-unsigned|--use-offset|--fixed-scale|--head-wise|--mixpre|--bitops-scaler 1|--show-bit-state|--opt sgd|--wd 0|"
-    "--momentum 0.5|--opt-eps 1|--opt-betas 0.5 0.6|--clip-grad 1|--start-epoch 2|--cos|--schedule 3 4|--warmup-lr 0.1|"
-    "--dr 0.5|--lr-noise 0.5|-p 3|--seed 3|--cooldown-epochs 0".split("|"),
+    [
+        "-j 0",
+        "--num_classes 5",
+        "--num_crops 2",
+        "--soft_label_type hard",
+        "--pretrained",
+        "--drop 0.1",
+        "--drop-path 0",
+        "--act-layer relu",
+        "--act-unsigned",
+        "--use-offset",
+        "--fixed-scale",
+        "--head-wise",
+        "--mixpre",
+        "--bitops-scaler 1",
+        "--show-bit-state",
+        "--opt sgd",
+        "--wd 0",
+        "--momentum 0.5",
+        "--opt-eps 1",
+        "--opt-betas 0.5 0.6",
+        "--clip-grad 1",
+        "--start-epoch 2",
+        "--cos",
+        "--schedule 3 4",
+        "--warmup-lr 0.1",
+        "--dr 0.5",
+        "--lr-noise 0.5",
+        "-p 3",
+        "--seed 3",
+        "--cooldown-epochs 0",
+    ],
 )
 def test_each_original_flag_reaches_the_command(change):
     base = "--data D --save_checkpoint_path O --wbits 4 --abits 4 --softlabel_path L --sched multistep"

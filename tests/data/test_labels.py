@@ -133,7 +133,7 @@ def test_fkd_names_that_collide_and_arbitrary_objects_are_refused(tmp_path):
     with pytest.raises(LowvitError, match="will not unpickle"):
         FkdFolder(tmp_path / "fkd", images, 12)
     shutil.copy(tmp_path / "images/blue/0.png", tmp_path / "images/blue/0.1.png")
-    with pytest.raises(LowvitError, match="both blue/0.1.png and blue/0.png"):
+    with pytest.raises(LowvitError, match=r"both blue/0\.1\.png and blue/0\.png"):
         FkdFolder(tmp_path / "fkd", scan(tmp_path / "images"), 12)
 
 

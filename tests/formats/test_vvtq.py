@@ -96,7 +96,8 @@ def test_finetune_fails_on_a_missing_encoder_weight(tmp_path):
 
 def test_finetune_downloads_over_https(tmp_path, monkeypatch):
     torch.save(tiny(seed=3).state_dict(), tmp_path / "start.pth")
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key -out cert"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key -out cert"
+    request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tmp_path / "cert", tmp_path / "key")

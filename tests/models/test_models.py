@@ -70,7 +70,7 @@ def test_a_stray_or_missing_weight_is_named(tmp_path):
     weights = load_file(tmp_path / "model.safetensors")
     weights["stray"] = weights.pop("vit.layernorm.bias")
     save_file(weights, tmp_path / "model.safetensors")
-    with pytest.raises(LowvitError, match="missing: norm.bias; unexpected: stray"):
+    with pytest.raises(LowvitError, match=r"missing: norm\.bias; unexpected: stray"):
         lowvit.load(tmp_path)
 
 

@@ -119,7 +119,8 @@ from lowvit.training.stepper import Stepper
 real, folder = Stepper.__call__, sys.argv[1]
 
 def step(self, number, batch):
-    if number == 3 and os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] < os.environ["TORCHELASTIC_MAX_RESTARTS"]:
+    may_restart = os.environ["TORCHELASTIC_RESTART_COUNT"] < os.environ["TORCHELASTIC_MAX_RESTARTS"]
+    if number == 3 and os.environ["RANK"] == "1" and may_restart:
         os.kill(os.getpid(), 9)
     result = real(self, number, batch)
     torch.save(self.model.state_dict(), f"{folder}/rank{os.environ['RANK']}.pt")
@@ -166,7 +167,8 @@ def test_a_dead_rank_ends_the_job_and_a_restart_continues_it(train, data, model_
     )
     job = _torchrun("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1", *script)
     output = job.communicate(timeout=200)[0]
-    assert job.returncode == 0 and "Resuming at step 2" in output, output
+    assert job.returncode == 0, output
+    assert "Resuming at step 2" in (tmp_path / "two/log-rank0.txt").read_text()
     torch.testing.assert_close(weights(train(options) / "last.safetensors"), weights(tmp_path / "two/last.safetensors"))
 
 

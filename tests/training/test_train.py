@@ -83,13 +83,38 @@ def baselines():
     [
         *[
             (W4, change)
-            for change in (
-                "--seed 1|--lr 0.01|--step-lr 0.1|--weight-decay 0.5|--opt-eps 0.1|--opt-betas 0.5,0.6|--clip-grad 1e-9|"
-                "--fixed-steps|--scale-step-grads|--reg|--drop 0.2|--drop-path 0.5|--act-layer relu|--hflip 0|"
-                "--min-area 0.3|--num-crops 2 --epochs 3|--temperature 3|--feature-weight 0|--calib ranges|"
-                "--calib-images 8|--no-rotate|--softmax plain|--act-unsigned|--offsets all|--attention-steps tensor|"
-                "--warmup-epochs 0.5|--sched tanh|--opt adam|--img-size 24|--classifier-only"
-            ).split("|")
+            for change in [
+                "--seed 1",
+                "--lr 0.01",
+                "--step-lr 0.1",
+                "--weight-decay 0.5",
+                "--opt-eps 0.1",
+                "--opt-betas 0.5,0.6",
+                "--clip-grad 1e-9",
+                "--fixed-steps",
+                "--scale-step-grads",
+                "--reg",
+                "--drop 0.2",
+                "--drop-path 0.5",
+                "--act-layer relu",
+                "--hflip 0",
+                "--min-area 0.3",
+                "--num-crops 2 --epochs 3",
+                "--temperature 3",
+                "--feature-weight 0",
+                "--calib ranges",
+                "--calib-images 8",
+                "--no-rotate",
+                "--softmax plain",
+                "--act-unsigned",
+                "--offsets all",
+                "--attention-steps tensor",
+                "--warmup-epochs 0.5",
+                "--sched tanh",
+                "--opt adam",
+                "--img-size 24",
+                "--classifier-only",
+            ]
         ],
         (f"{W4} --reg", "--reg-weight 1"),
         (f"{W4} --lr 0.02", "--freeze-above 0.005"),

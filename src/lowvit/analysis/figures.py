@@ -5,9 +5,9 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 import torch
+from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -22,7 +22,7 @@ STYLE: Any = {
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": mpl.cycler(color=["#1f66b3", "#d9730d", "#2e8b57", "#a23b8f", "#6b6b6b", "#b8a000"]),
+    "axes.prop_cycle": cycler(color=["#1f66b3", "#d9730d", "#2e8b57", "#a23b8f", "#6b6b6b", "#b8a000"]),
     "legend.frameon": False,
 }
 Chart = tuple[str, str]  # a caption and an image
@@ -94,7 +94,7 @@ def bins(run: Run) -> Iterator[Chart]:
         grid = quantizer.grid(layer.weight)
         lo, hi = float(torch.as_tensor(grid.lo).min()), float(torch.as_tensor(grid.hi).max())
         axes = _axes("Weight, in steps", "Weights")
-        axes.hist(fn.in_steps(layer.weight, grid).flatten().numpy(), 160, (lo - 1.5, hi + 1.5))
+        axes.hist(fn.in_steps(layer.weight, grid).flatten().numpy(), bins=160, range=(lo - 1.5, hi + 1.5))
         if hi - lo < 32:
             edges = [0] if quantizer.spec.binary else np.arange(lo + 0.5, hi)
             axes.vlines(edges, 0, 1, transform=axes.get_xaxis_transform(), color="#999999", lw=0.6, zorder=0)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lowvit.calibration.importance import Importance, measure
 from lowvit.calibration.ranges import fit_activation, fit_weight
 from lowvit.calibration.reconstruction import reconstruct
-from lowvit.calibration.stream import FloatStream
 from lowvit.calibration.rounding import round_weights
+from lowvit.calibration.stream import FloatStream
 from lowvit.calibration.transforms import remove_outliers
 from lowvit.console import bar, log
 from lowvit.errors import LowvitError, check_range, suggestion
@@ -71,7 +71,7 @@ def _fit(model: nn.Module, images: Tensor, importance: dict[nn.Module, Importanc
         pending.remove(module)
         weights = importance.get(module)
         if isinstance(module, Quantizer):
-            fit_activation(module, args[0], weights and weights.elements())
+            fit_activation(module, args[0], weights.elements() if weights else None)
             module.enabled = True
         elif isinstance(module, Weighted):
             if module.input_quantizer:

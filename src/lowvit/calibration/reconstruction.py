@@ -16,7 +16,7 @@ _STEP_RATE, _OTHER_RATE = 5e-3, 2e-3
 
 
 def _groups(block: nn.Module) -> list[dict[str, Any]]:
-    """All but the quantized weights, their steps and the widths: moving those would undo the rounding chosen for them."""
+    """All but the quantized weights, their steps and the widths: moving those would undo the chosen rounding."""
     fixed = {
         p for layer, quantizer in quantized_weights(block).values() for p in (layer.weight, *quantizer.parameters())
     }

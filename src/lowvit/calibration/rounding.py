@@ -60,7 +60,7 @@ def _factor(xx: Tensor, ridge: Tensor) -> Tensor:
 
 
 def _refit(fit: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor], unit: Tensor) -> Tensor:
-    """The change of weights, with the ridge that does best on held-out images: a weak one learns the sample by heart."""
+    """The change of weights, with the ridge that does best on held-out images. A weak one overfits the sample."""
 
     def held_out_loss(ridge: float) -> float:
         change = torch.cholesky_solve(fit[1], _factor(fit[0], ridge * unit))
@@ -76,7 +76,7 @@ def _spread_rounding_errors(weight: Tensor, grid: fn.Grid, xx: Tensor, unit: Ten
     inverse = torch.cholesky_inverse(_factor(xx[order][:, order], _DAMPING * unit))
     spread = torch.linalg.cholesky(inverse, upper=True)
     spread = (spread / spread.diagonal()[:, None]).contiguous()
-    grid = fn.Grid(*(part.flatten() if isinstance(part, Tensor) else part for part in grid))
+    grid = fn.Grid._make(part.flatten() if isinstance(part, Tensor) else part for part in grid)
     columns = weight.T[order].contiguous()
     for start in range(0, len(columns), _COLUMNS):
         end = min(start + _COLUMNS, len(columns))

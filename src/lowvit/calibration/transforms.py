@@ -40,20 +40,19 @@ def _fold_affine(norm: nn.LayerNorm, readers: list[nn.Linear]) -> None:
     if not readers or any(reader.bias is None for reader in readers):
         raise _Unfit("a layer after a LayerNorm is missing or has no bias")
     for reader in readers:
+        pooled = reader.weight.view(reader.out_features, -1, len(norm.weight))  # a classifier may read several vectors
         if norm.bias is not None:
-            reader.bias += (reader.weight.double() @ norm.bias.double()).float()
-        reader.weight *= norm.weight
-    norm.weight.fill_(1)
-    if norm.bias is not None:
-        norm.bias.zero_()
+            reader.bias.add_((pooled.double() @ norm.bias.double()).sum(1))
+        pooled.mul_(norm.weight)
+    norm.reset_parameters()
 
 
 def _fold_layer_scale(scale: nn.Module, writer: nn.Linear) -> None:
     if (gamma := getattr(scale, "gamma", None)) is not None:
         size = gamma.square().mean().sqrt().clamp_min(1e-12)  # stays outside, so the weights keep their magnitude
-        writer.weight *= (gamma / size)[:, None]
+        writer.weight.mul_((gamma / size)[:, None])
         if writer.bias is not None:
-            writer.bias *= gamma / size
+            writer.bias.mul_(gamma / size)
         gamma.fill_(size)
 
 
@@ -71,17 +70,10 @@ def rotate_stream(model: Any, images: Tensor, generator: torch.Generator) -> Non
         raise _Unfit("its norms are not LayerNorms")
     width = stem.out_channels
     rotation = _mean_keeping_rotation(width, generator)
-    for norm, readers in pairs:
+    for norm, readers in [*pairs, (last, heads)]:
         _fold_affine(norm, readers)
-        _multiply(readers[0].weight, rotation, 1)
-    for head in heads:  # a classifier may read several pooled vectors side by side
-        if head.bias is None:
-            raise _Unfit("its classifier has no bias")
-        pooled = head.weight.view(len(head.weight), -1, width)
-        if last.bias is not None:
-            head.bias += (pooled.double() @ last.bias.double()).sum(1).float()
-        _multiply(pooled.mul_(last.weight), rotation, 2)
-    last.reset_parameters()
+        for reader in readers:
+            _multiply(reader.weight.view(reader.out_features, -1, width), rotation, 2)
     for scale, writer in scaled:
         _fold_layer_scale(scale, writer)
     for writer in [stem, *(writer for _, writer in scaled)]:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -28,7 +29,7 @@ _ABOUT = """Take a vision transformer to 2-4 bit weights and activations, and sh
 Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run"""
 
 
-def _app() -> App:
+def _app(invoked: str | None) -> App:
     app = App(
         name="lowvit",
         help=_ABOUT,
@@ -39,7 +40,9 @@ def _app() -> App:
         result_action="return_value",
     )
     for order, (name, summary) in enumerate(_COMMANDS.items()):
-        app.command(f"lowvit.cli.{name}:command", name=name, help=summary, sort_key=order)
+        # The summary spares the list of commands an import. The invoked one shows its own docstring.
+        texts: dict[str, Any] = {} if name == invoked else {"help": summary}
+        app.command(f"lowvit.cli.{name}:command", name=name, sort_key=order, **texts)
     return app
 
 
@@ -51,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
         command(*arguments[1:])
         return
     try:
-        _app()(split_lists(arguments), exit_on_error=False, print_error=False)
+        _app(next(iter(arguments), None))(split_lists(arguments), exit_on_error=False, print_error=False)
     except CycloptsError as error:
         raise LowvitError(" ".join(str(error).split())) from error
 

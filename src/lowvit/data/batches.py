@@ -156,7 +156,8 @@ class TrainingBatches:
 
     def __call__(self, step: int) -> Batch:
         count, images = self.order.crops_at(step), self.reader.images
-        views, teacher_views, labels, stored = list[np.ndarray](), list[np.ndarray](), list[int](), []
+        views, teacher_views, stored = (list[np.ndarray]() for _ in range(3))
+        labels: list[int] = []
         for first, visit in self.order.share(step, self.rank, self.ranks):
             for skipped in range(len(images)):  # the next readable image stands in, with its own labels
                 index = (first + skipped) % len(images)
@@ -167,7 +168,7 @@ class TrainingBatches:
             pixels, crops, records = loaded
             views += cut(pixels, crops, self.student)
             labels += [images.labels[index]] * count
-            stored.append(records)
+            stored += [] if records is None else [records]
             if self.teacher:
                 teacher_views += cut(pixels, crops, self.teacher)
         targets = None

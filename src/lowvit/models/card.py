@@ -67,7 +67,7 @@ class Card:
         def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
             return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
 
-        nested = {
+        nested: dict[str, Any] = {
             "preprocessing": Preprocessing(**with_tuples(stored["preprocessing"])),
             "args": with_tuples(stored["args"]),
         }

@@ -164,7 +164,7 @@ class SReT(nn.Module):
 
 
 def _create(name: str, pretrained: bool, shape: tuple[int, int, float, float], kwargs: dict[str, Any]) -> SReT:
-    sizes = dict(zip(("width", "heads", "mlp_ratio", "projection_ratio"), shape, strict=True))
+    sizes: dict[str, Any] = dict(zip(("width", "heads", "mlp_ratio", "projection_ratio"), shape, strict=True))
     return build_model_with_cfg(SReT, name, pretrained, **sizes | kwargs)
 
 

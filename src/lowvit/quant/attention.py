@@ -58,7 +58,7 @@ class QAttention(Quantized):
 
 
 class _Logits(torch.autograd.Function):
-    """``q @ k.mT`` for (batch, tokens, features). Autograd would give k a transposed gradient, which is slow to read."""
+    """``q @ k.mT`` for (batch, tokens, features). Autograd would transpose the gradient of k, which is slow to read."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
@@ -102,5 +102,5 @@ def route(owner: nn.Module) -> QAttention:
     use_sdpa(owner)
     attention = QAttention()
     owner.add_module(CHILD, attention.train(owner.training))
-    owner.__class__ = _routed(type(owner))
+    owner.__class__ = _routed(type(owner))  # type: ignore[arg-type]
     return attention

@@ -24,7 +24,7 @@ def bitops(model: nn.Module) -> Tensor:
 @torch.no_grad()
 def stored_bytes(model: nn.Module) -> int:
     """Bytes of packed codes, steps and float32 parameters."""
-    bits = dict.fromkeys(model.parameters(), 32.0)
+    bits: dict[Tensor, float] = dict.fromkeys(model.parameters(), 32.0)
     bits |= {layer.weight: quantizer.bits().mean().item() for layer, quantizer in quantized_weights(model).values()}
     return round(sum(parameter.numel() * width for parameter, width in bits.items()) / 8)
 

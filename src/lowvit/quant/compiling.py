@@ -30,6 +30,14 @@ class _DropPath(nn.Module):
         return x * (kept / self.keep).to(x.dtype)
 
 
+def _unify_drop_paths(blocks: list[nn.Module], device: torch.device) -> None:
+    children = [(block, name, child) for block in blocks for name, child in block.named_children()]
+    names = {name for _, name, child in children if type(child).__name__ == "DropPath" and child.scale_by_keep}
+    for block, name, child in children:
+        if name in names:  # including the Identity that stands for a rate of 0
+            setattr(block, name, _DropPath(getattr(child, "drop_prob", 0.0)).to(device).train(child.training))
+
+
 class _Padded:
     """Pads a short batch to the size that was compiled, which is far cheaper than compiling again."""
 
@@ -81,10 +89,8 @@ def compile(model: nn.Module) -> nn.Module:
         log.warning("Running eagerly, which is slower: the model has no list of attention blocks to compile.")
     # Each shape of block is a separate graph of the same code; Swin has more of them than torch's default allows.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    _unify_drop_paths(list(blocks.values()), device)
     for block in blocks.values():
-        for name, child in block.named_children():
-            if type(child).__name__ == "DropPath" and getattr(child, "scale_by_keep", False):
-                setattr(block, name, _DropPath(vars(child)["drop_prob"]).to(device).train(child.training))
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
         if not any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in block.modules()):
             vars(block)["_compiled_call_impl"] = _Padded(block, vars(block)["_compiled_call_impl"])

@@ -40,7 +40,7 @@ class Quantized(nn.Module):
         self.plan = plan
         for operand in self.OPERANDS:
             kind, spec = WeightQuantizer if operand == "weight" else Quantizer, plan.specs.get(operand)
-            self.add_module(f"{operand}_quantizer", spec and kind(spec).to(device))
+            self.add_module(f"{operand}_quantizer", kind(spec).to(device) if spec else None)
 
     def quantizer(self, operand: str) -> Quantizer | None:
         return getattr(self, f"{operand}_quantizer")
@@ -70,7 +70,7 @@ class Weighted(Quantized):
         return y.reshape(*x.shape[:-1], len(weight))
 
 
-class QLinear(Weighted, nn.Linear):  # type: ignore[misc]
+class QLinear(Weighted, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return self._linear(input)
 

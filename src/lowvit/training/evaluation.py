@@ -46,8 +46,8 @@ def evaluate(model: nn.Module, images: ImageSet, options: DataOptions, judge: nn
             sums.index_add_(1, labels, torch.stack([torch.ones_like(loss), hits[:, 0], hits.any(1), loss]).long())
             progress.update(len(x) * ranks)
     by_class = distributed.summed(sums).tolist()
-    count, top1, top5, loss = map(sum, by_class)
+    count, top1, top5, total_loss = map(sum, by_class)
     if not count:
         raise LowvitError("None of the validation images can be read. Check the folder.")
     class_top1 = [round(100 * hit / seen, 2) if seen else None for seen, hit in zip(*by_class[:2], strict=True)]
-    return Score(100 * top1 / count, 100 * top5 / count, loss / _UNIT / count, count, class_top1)
+    return Score(100 * top1 / count, 100 * top5 / count, total_loss / _UNIT / count, count, class_top1)

@@ -17,7 +17,7 @@ from lowvit.training.steering import SteeringOptions
 
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
 _FREE = (
-    "out resume data workers skip_unreadable download compile grad_accum_steps "
+    "out resume data labels workers skip_unreadable download compile grad_accum_steps "
     "save_every log_every preview_every keep_every"
 )
 # Options that do nothing unless one of some others is given.

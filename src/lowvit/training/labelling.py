@@ -149,7 +149,7 @@ def convert_fkd(
     read_as(source, kind)
     manifest = store.Manifest(
         teacher=f"FKD folder {folder.resolve().name}",
-        teacher_digest=hashlib.sha256(source.records(0).tobytes()).hexdigest(),
+        teacher_digest=source.identity(),
         classes=[],
         num_classes=classes,
         label_type=source.codec.kind,

@@ -131,6 +131,7 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
         "options": options,
         "chosen": {name: options[name] for name in chosen if given[name] is None},
         "fingerprint": training.fingerprint(),
+        "labels": labels and labels.identity(),
         "new_classifier": untrained and job.model.pretrained,
         "labelled": bool(validation.classes),
         "reference_is_float": reference is not None and not plan_of(reference),

@@ -34,7 +34,7 @@ class Stepper:
         self.device = distributed.device()
         self.objective: nn.Module = objective
         if distributed.world_size() > 1:
-            self.objective = DistributedDataParallel(objective, broadcast_buffers=False)
+            self.objective = DistributedDataParallel(objective)
 
     def __call__(self, step: int, batch: Batch) -> Tensor:
         """Returns the loss and the share of hits, left on the device so that the host need not wait."""

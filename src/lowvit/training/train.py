@@ -72,6 +72,8 @@ def _continue(job: Job, training: ImageSet, validation: ImageSet) -> dict[str, A
     check_batch(batch, crops, job.run.grad_accum_steps)
     training, validation = relabel(training, card), relabel(validation, card)
     labels, teacher = open_teachers(job.teaching, training, card)
+    if state["labels"] != (labels and labels.identity()):
+        raise LowvitError(f"--labels differs from what {folder} began with. Resume with its config.yaml.")
     if not labels and teacher is None:
         teacher = reference
     if state["scores"]:

@@ -27,6 +27,7 @@ OPTIONS = [
     {"wbits": 2, "abits": 2, "weight_steps": "tensor", "attention_steps": "tensor", "softmax": "plain"},
     {"wbits": 8, "abits": 8, "offsets": "all"},
     {"wbits": 1, "abits": 1},
+    {"override": ["*.k=a6"], "offsets": "all"},
     {"wbits": 4, "abits": None},
     {"wbits": None, "abits": 4},
     {"learn_widths": "head", "offsets": "all"},
@@ -135,7 +136,8 @@ def test_full_range_products_avoid_the_kernel_that_saturates(skeleton):
 
 
 @pytest.mark.parametrize(
-    ("dropped", "message"), [("Clip", "out of range"), ("Sub", "codes of"), ("Reciprocal", "codes of")]
+    ("dropped", "message"),
+    [("Clip", "out of range"), ("Sub", "codes of"), ("Div", "codes of"), ("Reciprocal", "codes of")],
 )
 def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, skeleton, dropped, message):
     real = Builder.__call__

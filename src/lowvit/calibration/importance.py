@@ -1,6 +1,5 @@
 """How much each activation matters to the model's output, from its gradients. Needs no labels."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +45,7 @@ def _direction(output: Tensor, generator: torch.Generator) -> Tensor:
 
 def measure(model: nn.Module, images: Tensor, modules: list[nn.Module]) -> dict[nn.Module, Importance]:
     """The importance of each module's output, on its first use in a forward pass."""
-    tokens: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    channels: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    sums: dict[nn.Module, Importance] = {}
     outputs: dict[nn.Module, Tensor] = {}
 
     def keep(module: nn.Module, args: Any, output: Any) -> None:
@@ -57,17 +55,23 @@ def measure(model: nn.Module, images: Tensor, modules: list[nn.Module]) -> dict[
     generator = torch.Generator().manual_seed(0)
     # Small images leave room for more in a pass.
     chunks = images.split(max(_CHUNK, _CHUNK * 224**2 // images[0, 0].numel()))
+
+    def add(chunk: Tensor, start: int) -> None:
+        result = output_tensor(model(chunk.clone().requires_grad_()))
+        direction = _direction(result.detach(), generator)
+        grads = torch.autograd.grad(result, list(outputs.values()), direction, materialize_grads=True)
+        for module, grad in zip(outputs, grads, strict=True):
+            rows = len(grad) // len(chunk)  # more than one an image where attention runs in windows
+            if module not in sums:
+                # Allocated once: small pieces kept from each pass would pin the large blocks freed around them.
+                tokens = grad.new_empty(rows * len(images), *grad.shape[1:-1], 1)
+                sums[module] = Importance(tokens, grad.new_zeros(grad.shape[-1]))
+            squares = grad.square()
+            sums[module].tokens[rows * start : rows * start + len(grad)] = squares.mean(-1, keepdim=True)
+            sums[module].channels += squares.flatten(0, -2).sum(0)
+        outputs.clear()
+
     with torch.enable_grad(), hooked(modules, after=keep):
-        for chunk in track(chunks, "Weighing activations", len(chunks), "batches"):
-            outputs.clear()
-            result = output_tensor(model(chunk.clone().requires_grad_()))
-            direction = _direction(result.detach(), generator)
-            grads = torch.autograd.grad(result, list(outputs.values()), direction, materialize_grads=True)
-            for module, grad in zip(outputs, grads, strict=True):
-                squares = grad.square()
-                tokens[module].append(squares.mean(-1, keepdim=True))
-                channels[module].append(squares.flatten(0, -2).sum(0))
-    return {
-        module: Importance(_normalised(torch.cat(tokens[module])), _normalised(torch.stack(channels[module]).sum(0)))
-        for module in tokens
-    }
+        for index, chunk in enumerate(track(chunks, "Weighing activations", len(chunks), "batches")):
+            add(chunk, index * len(chunks[0]))
+    return {module: Importance(_normalised(s.tokens), _normalised(s.channels)) for module, s in sums.items()}

@@ -58,7 +58,7 @@ class Builder:
     def to_float(self, name: str) -> str:
         return self("Cast", name, to=TensorProto.FLOAT)
 
-    def scaled(self, sums: str, scale: np.ndarray) -> str:
+    def scaled(self, sums: str, scale: np.ndarray | str) -> str:
         """Integer ``sums`` times ``scale``, in the form that ONNX Runtime fuses into the product before it.
 
         That form multiplies two scales. One is a 1 computed from the batch size, since two constants would be
@@ -66,10 +66,20 @@ class Builder:
         """
         if not self._one:
             self._one = self("Min", self.to_float(self("Size", INPUT)), np.float32(1))
-        return self("Mul", self.to_float(sums), self("Mul", self._one, scale.astype(np.float32)))
+        return self("Mul", self.to_float(sums), self("Mul", self._one, scale))
 
-    def quantize(self, x: str, quantizer: Quantizer, beside: Coded | None = None) -> Coded:
-        """Codes as uint8, or as int8 where they are the right operand of a product ``beside`` which that is safe."""
+    def for_each_column(self, scale: np.ndarray, right: str, rank: int) -> np.ndarray | str:
+        """A scale for each head, spread over the columns of ``right``: only then does the fused product apply it."""
+        if not scale.ndim:
+            return scale
+        summed = (np.arange(rank) == rank - 2).astype(np.int64)
+        return self("Expand", scale, self("Add", self("Mul", self("Shape", right), 1 - summed), summed))
+
+    def quantize(self, x: str, quantizer: Quantizer, beside: Coded | None = None, peak: str | None = None) -> Coded:
+        """Codes as uint8, or as int8 where they are the right operand of a product ``beside`` which that is safe.
+
+        With a ``peak`` for each row, they are the codes of ``x / peak``.
+        """
         shape = () if quantizer.spec.groups == 1 else (-1, 1, 1)
         step = array(quantizer.step()).reshape(shape)
         offset = None if (found := quantizer.offset()) is None else array(found).reshape(shape)
@@ -80,7 +90,10 @@ class Builder:
         zero = kind(0 if signed else -lo.min())
         if offset is not None:
             x = self("Sub", x, offset)
-        if shape:
+        if peak:
+            x = self("Mul", x, self("Reciprocal", self("Mul", peak, step)))
+            codes = self("QuantizeLinear", x, np.float32(1), zero)
+        elif shape:
             codes = self("QuantizeLinear", x, step.flatten(), np.full(step.size, zero), axis=-3)
         else:
             codes = self("QuantizeLinear", x, step, zero)

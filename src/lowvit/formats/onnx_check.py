@@ -48,6 +48,8 @@ def check_kernels(lowered: Lowered) -> None:
 def _run_exposed(lowered: Lowered, images: Tensor) -> dict[str, Tensor]:
     proto = onnx.ModelProto()
     proto.CopyFrom(lowered.proto)
+    del proto.graph.node[:]
+    proto.graph.node.extend(lowered.nodes)
     wanted = {n for use in lowered.uses for n in (*use.inputs[:3], use.output, *(c.name for c in use.codes.values()))}
     names = sorted(wanted - {INPUT, OUTPUT})
     proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

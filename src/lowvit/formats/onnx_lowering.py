@@ -12,6 +12,8 @@ from torch import nn
 
 from lowvit.errors import LowvitError
 from lowvit.formats.onnx_builder import Builder, Coded, array, may_saturate
+from lowvit.formats.onnx_model import OUTPUT
+from lowvit.formats.onnx_qkv import quantize_together
 from lowvit.formats.onnx_skeleton import DOMAIN, OPSET
 from lowvit.quant.attention import QAttention
 from lowvit.quant.layers import QConv2d, Quantized, Weighted
@@ -32,6 +34,7 @@ class Use:
 @dataclass(frozen=True)
 class Lowered:
     proto: onnx.ModelProto
+    nodes: list[onnx.NodeProto]  # with those that only the check reads
     uses: list[Use]
     integer_products: int
     float_products: int
@@ -101,10 +104,11 @@ def _weighted(g: Builder, use: Use, layer: Weighted, quantized: bool, sides: lis
 
 
 def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: float, rank: int) -> str:
-    def encode(operand: str, x: str, beside: Any = None) -> Any:
+    def encode(operand: str, x: str, beside: Any = None, peak: str | None = None) -> Any:
         if not (quantized and (quantizer := layer.quantizer(operand))):
             return x
-        use.codes[operand] = g.quantize(x, quantizer, beside if isinstance(beside, Coded) else None)
+        if operand not in use.codes:
+            use.codes[operand] = g.quantize(x, quantizer, beside if isinstance(beside, Coded) else None, peak)
         return use.codes[operand]
 
     def in_float(left: Coded | str, right: Coded | str, transpose: bool) -> str:
@@ -121,7 +125,8 @@ def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: 
     if isinstance(q, Coded) and isinstance(k, Coded):
         keys = g("Transpose", k.name, perm=swap)
         g.integer_products += 1
-        logits = g.scaled(g("MatMulInteger", q.name, keys, q.zero, k.zero), q.step * k.step * scale)
+        unit = g.for_each_column(q.step * k.step * np.float32(scale), keys, rank)
+        logits = g.scaled(g("MatMulInteger", q.name, keys, q.zero, k.zero), unit)
         if q.offset is not None:  # k's offset adds the same to every key, which the softmax ignores
             logits = g("Add", logits, g("Mul", sums_along(k, keys, -2), q.offset * k.step * np.float32(scale)))
     else:
@@ -129,16 +134,26 @@ def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: 
     weights = g("Softmax", g("Add", logits, use.inputs[3]) if len(use.inputs) > 3 else logits, axis=-1)
 
     peak = g("ReduceMax", weights, [-1]) if quantized and layer.plan.peak else None
-    p = encode("softmax", g("Mul", weights, g("Reciprocal", peak)) if peak else weights)
+    p = encode("softmax", weights, peak=peak)
     v = encode("v", use.inputs[2], p)
     if isinstance(p, Coded) and isinstance(v, Coded):
         g.integer_products += 1
-        output = g.scaled(g("MatMulInteger", p.name, v.name, p.zero, v.zero), p.step * v.step)
+        unit = g.for_each_column(p.step * v.step, v.name, rank)
+        output = g.scaled(g("MatMulInteger", p.name, v.name, p.zero, v.zero), unit)
         if v.offset is not None:
             output = g("Add", output, g("Mul", sums_along(p, p.name, -1), p.step * v.offset))
     else:
         output = in_float(p, v, transpose=False)
     return g("Mul", output, peak) if peak else output
+
+
+def _needed(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    wanted, kept = {OUTPUT}, []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            wanted.update(node.input)
+            kept.append(node)
+    return kept[::-1]
 
 
 @torch.no_grad()
@@ -154,12 +169,15 @@ def lower(skeleton: onnx.ModelProto, model: nn.Module, quantized: bool = True) -
         layer: Any = model.get_submodule(g.scope)
         uses.append(Use(layer, list(node.input), node.output[0]))
         if isinstance(layer, QAttention):
+            owner = model.get_submodule(g.scope.rpartition(".")[0])
+            if quantized and len(uses) > 1 and uses[-2].layer is getattr(owner, "qkv", None):
+                uses[-1].codes = quantize_together(g, owner, layer, uses[-1].inputs, uses[-2].output)
             _attention(g, uses[-1], layer, quantized, attributes["scale"], attributes["rank"][0])
         else:
             _weighted(g, uses[-1], layer, quantized, attributes.get("sides", []))
         g.nodes[-1].output[0] = node.output[0]
     constants = [*skeleton.graph.initializer, *g.constants.values()]
-    graph = helper.make_graph(g.nodes, "lowvit", skeleton.graph.input, skeleton.graph.output, constants)
+    graph = helper.make_graph(_needed(g.nodes), "lowvit", skeleton.graph.input, skeleton.graph.output, constants)
     opset = _INT2_OPSET if any(constant.data_type == TensorProto.INT2 for constant in constants) else OPSET
     proto = helper.make_model_gen_version(
         graph,
@@ -167,4 +185,4 @@ def lower(skeleton: onnx.ModelProto, model: nn.Module, quantized: bool = True) -
         producer_name="lowvit",
         producer_version=metadata.version("lowvit"),
     )
-    return Lowered(proto, uses, g.integer_products, g.float_products)
+    return Lowered(proto, g.nodes, uses, g.integer_products, g.float_products)

@@ -39,9 +39,9 @@ def analyze(
         few = torch.cat(batches)[: max(32 * 224**2 // math.prod(preprocessing.size), 1)]
         started = time.perf_counter()
         probe = Probe(converted, list(batches), torch.cat(labels))
-        minutes = (time.perf_counter() - started) * (len(parts) + 6) / 60
+        minutes = math.ceil((time.perf_counter() - started) * (len(parts) + 6) / 60)
         log.warning(
-            "Trying %d parts on %d training images, which takes about %.1f minutes.", len(parts), len(sample), minutes
+            "Trying %d parts on %d training images, which takes about %d min.", len(parts), len(sample), minutes
         )
         fit_ranges(converted, few)
         sensitivity = [probe.measure(part) for part in track(parts, "Analysing", len(parts), "parts")]

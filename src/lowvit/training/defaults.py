@@ -1,4 +1,4 @@
-"""Defaults that depend on the model, the widths and the data. docs/accuracy.md has the measurements behind them."""
+"""Defaults that depend on the model, the widths and the data."""
 
 import statistics
 
@@ -13,7 +13,7 @@ from lowvit.quant.quantizer import WeightQuantizer, quantizers
 from lowvit.quant.trace import evaluating, hooked
 
 # Compiling one shape of block takes about as long as it saves on this many quantized values.
-_VALUES_PER_COMPILE = 1e10
+_VALUES_PER_COMPILE = 5e9
 
 
 def batch_size(model: nn.Module, multiple: int) -> int:
@@ -23,7 +23,7 @@ def batch_size(model: nn.Module, multiple: int) -> int:
 
 
 @torch.no_grad()
-def learning_rate(model: nn.Module, bits: int | None, steps: int, random_weights: bool) -> float:
+def learning_rate(model: nn.Module, bits: int | None, random_weights: bool) -> float:
     """Adam moves each weight by about the rate, so the rate follows the size of the weights."""
     if random_weights:
         return 1e-3
@@ -55,5 +55,5 @@ def activation_sizes(model: nn.Module) -> dict[nn.Module, int]:
 def repays_compiling(model: nn.Module, samples: int) -> bool:
     shapes = {tuple(p.shape for p in block.parameters()) for block in blocks_of(model).values()}
     # A float model gains less, and has no quantizers to count: its weights stand in for its size.
-    values = sum(activation_sizes(model).values()) or sum(p.numel() for p in model.parameters()) // 20
+    values = sum(activation_sizes(model).values()) or sum(p.numel() for p in model.parameters()) // 200
     return bool(shapes) and values * samples > _VALUES_PER_COMPILE * len(shapes)

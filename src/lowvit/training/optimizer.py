@@ -24,7 +24,7 @@ class OptimizerOptions:
     opt: str = "adamw"
     """Any timm optimizer."""
     lr: float | None = None
-    """Peak learning rate. Default, for Adam and its kin: chosen from the widths, the weights and the run."""
+    """Peak learning rate. Default, for Adam and its kin: chosen from the widths and the weights."""
     step_lr: float | None = None
     """Peak learning rate of steps and offsets, which move by shares of a step. Default: from the run's length."""
     weight_decay: float = 1e-4

@@ -67,7 +67,7 @@ def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None)
         raise LowvitError(f"--start-epoch {job.run.start_epoch} leaves nothing to train. Raise --epochs.")
     widths = [bits for bits in (job.quant.wbits, job.quant.abits) if bits]
     random_weights = not (job.model.pretrained or job.model.finetune)
-    lr = defaults.learning_rate(model, min(widths, default=None), steps, random_weights or job.model.classifier_only)
+    lr = defaults.learning_rate(model, min(widths, default=None), random_weights or job.model.classifier_only)
     chosen: dict[str, Any] = {"num_crops": crops, "batch_size": batch, "lr": lr}
     if not labels:
         chosen["min_area"] = job.crop.for_images(images).min_area

@@ -96,7 +96,6 @@ def baselines():
                 "--reg",
                 "--drop 0.2",
                 "--drop-path 0.5",
-                "--act-layer relu",
                 "--hflip 0",
                 "--min-area 0.3",
                 "--num-crops 2 --epochs 3",
@@ -121,6 +120,7 @@ def baselines():
         (f"{W4} --lr 0.02 --freeze-above 0.005", "--freeze-from 0"),
         (f"{W4} --calib thorough", "--calib-steps 9"),
         (f"{W4} --learn-widths layer --bitops-budget 0.002", "--bitops-scaler 0"),
+        ("--seed 0", "--act-layer relu"),
         ("--opt sgd --lr 0.01", "--momentum 0.5"),
         ("--opt rmsprop --lr 0.01", "--momentum 0.5"),
     ],
@@ -171,6 +171,8 @@ def test_learned_widths_meet_the_budget_and_export(train, tmp_path, capsys):
     assert "M BitOps" in capsys.readouterr().out
     cli("export", run, "--out", tmp_path / "m.safetensors")
     assert 0.95 * 2e6 < bitops(lowvit.load(tmp_path / "m.safetensors")) == bitops(lowvit.load(run)) <= 2e6
+    further = train("--wbits 4 --abits 4", model=tmp_path / "m.safetensors", out="further")
+    assert bitops(lowvit.load(further / "last.safetensors")) == bitops(lowvit.load(run))
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_its_checkpoint(train, tmp_path):

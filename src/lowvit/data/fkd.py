@@ -1,6 +1,5 @@
 """Read the label folders that FKD's generator writes: one ``torch.save`` file for each image."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -47,10 +46,6 @@ class FkdFolder:
                 f"{root / first} has labels of shape {labels.shape}, which fit no type for {classes} classes."
             )
         self.codec, self.crops = Codec(kind, classes), len(labels)
-
-    def identity(self) -> str:
-        """Tells this folder from others, wherever it has moved. A store converted from it has the same."""
-        return hashlib.sha256(self.records(0).tobytes() + self.records(len(self.images) - 1).tobytes()).hexdigest()
 
     def _check_names(self) -> None:
         seen: dict[str, str] = {}

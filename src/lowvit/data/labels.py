@@ -1,5 +1,6 @@
 """From ``--labels`` to stored labels of either kind."""
 
+import hashlib
 from pathlib import Path
 
 from lowvit.data.codecs import Codec
@@ -23,6 +24,11 @@ def check_same_classes(names: list[str] | tuple[str, ...], count: int, student: 
             f"The classes of {source} are not the model's: {theirs} against {len(student.classes)} "
             f"({some(student.classes, 2)}). Use a teacher with the same classes, in the same order."
         )
+
+
+def identity(labels: Labels, images: ImageSet) -> str:
+    """Tells these labels from others, wherever they have moved and whichever form they are in."""
+    return hashlib.sha256(labels.records(0).tobytes() + labels.records(len(images) - 1).tobytes()).hexdigest()
 
 
 def read_as(labels: Labels, kind: str | None) -> None:

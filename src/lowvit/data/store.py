@@ -1,6 +1,5 @@
 """lowvit's label store: a manifest, and shards of fixed-size records that are read through memory maps."""
 
-import hashlib
 import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -99,10 +98,6 @@ class Store:
         self.codec, self.crops = self.manifest.codec, self.manifest.crops
         self.temperature, self.upright = self.manifest.temperature, self.manifest.upright
         self._maps = [self._map(shard) for shard in range(self.manifest.shards)]
-
-    def identity(self) -> str:
-        """Tells this store from others, wherever it has moved."""
-        return hashlib.sha256(self.records(0).tobytes() + self.records(self.manifest.images - 1).tobytes()).hexdigest()
 
     def __getstate__(self) -> dict:
         return vars(self) | {"_maps": []}  # pickling a map for a spawned worker would copy its contents

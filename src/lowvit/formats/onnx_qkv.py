@@ -24,7 +24,7 @@ def quantize_together(
     g: Builder, owner: nn.Module, layer: QAttention, inputs: list[str], qkv_output: str
 ) -> dict[str, Coded]:
     """The codes of q, k and v, or nothing if they are not plain slices of ``qkv_output`` with one range."""
-    quantizers = [q for operand in "qkv" if (q := layer.quantizer(operand)) and q.width is None]
+    quantizers = [found for found in map(layer.quantizer, "qkv") if found and found.width is None]
     if type(owner).__module__ not in _KNOWN or len(quantizers) < 3 or len({q.spec for q in quantizers}) > 1:
         return {}
     if not quantizers[0].spec.signed or quantizers[0].spec.bits > 7:  # int8 must be safe for k and v

@@ -11,7 +11,7 @@ from lowvit.quant.functional import IntegerLinear
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer
 
 # Without VNNI, torch's int8 product on the CPU is far slower than the float one.
-INT8_IS_FAST = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+INT8_IS_FAST = torch.cpu._is_vnni_supported()
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,12 @@ class Weighted(Quantized):
         return y.reshape(*x.shape[:-1], len(weight))
 
 
-class QLinear(Weighted, nn.Linear):
+class QLinear(Weighted, nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         return self._linear(input)
 
 
-class QConv2d(Weighted, nn.Conv2d):  # type: ignore[misc]
+class QConv2d(Weighted, nn.Conv2d):
     def tiles(self, sides: Sequence[int]) -> bool:
         """Whether the patches cover an image of ``sides`` exactly once, which makes this one matrix product."""
         plain = (self.stride, self.padding, self.dilation, self.groups) == (self.kernel_size, (0, 0), (1, 1), 1)

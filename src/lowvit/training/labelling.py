@@ -18,7 +18,7 @@ from lowvit.data.codecs import Codec, LabelType
 from lowvit.data.crops import BOX_UNIT, CropOptions, Cropper, cut, stack
 from lowvit.data.fkd import FkdFolder
 from lowvit.data.images import ImageSet
-from lowvit.data.labels import read_as
+from lowvit.data.labels import identity, read_as
 from lowvit.data.sources import DataOptions
 from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import Normalize, Preprocessing, card_of
@@ -149,7 +149,7 @@ def convert_fkd(
     read_as(source, kind)
     manifest = store.Manifest(
         teacher=f"FKD folder {folder.resolve().name}",
-        teacher_digest=source.identity(),
+        teacher_digest=identity(source, images),
         classes=[],
         num_classes=classes,
         label_type=source.codec.kind,

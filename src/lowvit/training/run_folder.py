@@ -98,7 +98,7 @@ def write_provenance(folder: Path) -> None:
         "command": sys.argv,
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "device": torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities().get("cpu_name"),
+        "device": torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability(),
         "ranks": distributed.world_size(),
         "threads": torch.get_num_threads(),
         "versions": {name: metadata.version(name) for name in _LIBRARIES},

@@ -13,13 +13,13 @@ from lowvit.calibration.pipeline import calibrate
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
 from lowvit.data.images import ImageSet
-from lowvit.data.labels import Labels, check_same_classes, open_labels
+from lowvit.data.labels import Labels, check_same_classes, identity, open_labels
 from lowvit.data.sources import relabel
 from lowvit.errors import LowvitError
 from lowvit.formats.checkpoint import write_checkpoint
 from lowvit.formats.resolve import FLOAT, LAST, float_twin, load
 from lowvit.models.card import Card, card_of
-from lowvit.quant.bitops import bitops, learned_widths
+from lowvit.quant.bitops import bitops
 from lowvit.quant.convert import plan_of
 from lowvit.training import defaults, run_folder
 from lowvit.training.job import Job
@@ -121,7 +121,7 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
         model, reference = _quantize(job, model, training)
         write_checkpoint(folder / FLOAT, reference, card_of(reference))
         run_folder.write_steps(folder, model)
-    if learned_widths(model):
+    if job.quant.learn_widths != "none":
         budget = job.steering.bitops_budget or bitops(model).item() / 1e9
         chosen |= {"bitops_budget": budget, "bitops_scaler": 10 / budget**2}
     options = given | {name: value for name, value in chosen.items() if given[name] is None}
@@ -131,7 +131,7 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
         "options": options,
         "chosen": {name: options[name] for name in chosen if given[name] is None},
         "fingerprint": training.fingerprint(),
-        "labels": labels and labels.identity(),
+        "labels": labels and identity(labels, training),
         "new_classifier": untrained and job.model.pretrained,
         "labelled": bool(validation.classes),
         "reference_is_float": reference is not None and not plan_of(reference),

@@ -10,6 +10,7 @@ from lowvit import distributed, files
 from lowvit.console import log
 from lowvit.data.batches import Reader, TrainingBatches, prefetch
 from lowvit.data.images import ImageSet
+from lowvit.data.labels import identity
 from lowvit.data.order import Order
 from lowvit.data.sources import open_splits, relabel
 from lowvit.errors import LowvitError
@@ -17,7 +18,9 @@ from lowvit.formats.checkpoint import ModelFile
 from lowvit.formats.resolve import FLOAT, LAST
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of
+from lowvit.quant.bitops import learned_widths
 from lowvit.quant.compiling import compile, keep_freed_memory
+from lowvit.quant.layers import INT8_IS_FAST
 from lowvit.training import defaults, run_folder
 from lowvit.training.evaluation import evaluate
 from lowvit.training.job import Job
@@ -39,6 +42,11 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
         model.eval().requires_grad_(False)  # which also keeps BatchNorm statistics
         for name in heads:
             model.get_submodule(name).requires_grad_(True)
+    if job.quant.learn_widths == "none":  # any widths that the model came with stay as they are
+        for width in learned_widths(model):
+            width.requires_grad_(False)
+    if job.quant.active and distributed.device().type == "cpu" and not INT8_IS_FAST:
+        log.warning("This processor lacks AVX-512 VNNI, so products run in float, which is slower.")
     samples = schedule.steps * (job.run.batch_size or 0) // distributed.world_size()
     if samples and (job.run.compile or (job.run.compile is None and defaults.repays_compiling(model, samples))):
         log.warning("Compiling the blocks, so the first step is slow.")
@@ -72,7 +80,7 @@ def _continue(job: Job, training: ImageSet, validation: ImageSet) -> dict[str, A
     check_batch(batch, crops, job.run.grad_accum_steps)
     training, validation = relabel(training, card), relabel(validation, card)
     labels, teacher = open_teachers(job.teaching, training, card)
-    if state["labels"] != (labels and labels.identity()):
+    if state["labels"] != (labels and identity(labels, training)):
         raise LowvitError(f"--labels differs from what {folder} began with. Resume with its config.yaml.")
     if not labels and teacher is None:
         teacher = reference

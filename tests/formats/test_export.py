@@ -137,7 +137,7 @@ def test_full_range_products_avoid_the_kernel_that_saturates(skeleton):
 
 @pytest.mark.parametrize(
     ("dropped", "message"),
-    [("Clip", "out of range"), ("Sub", "codes of"), ("Div", "codes of"), ("Reciprocal", "codes of")],
+    [("Clip", "out of range"), ("Sub", "codes of"), ("Div", "codes of")],
 )
 def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, skeleton, dropped, message):
     real = Builder.__call__

@@ -1,7 +1,7 @@
 """Append ONNX nodes, and turn tensors into integer codes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -26,6 +26,13 @@ class Coded:
     step: np.ndarray  # a scalar, or (heads, 1, 1)
     offset: np.ndarray | None
     largest: int  # stored magnitude
+
+
+class Peak(NamedTuple):
+    """The tensor that holds the largest value of each row, and the length of a row."""
+
+    name: str
+    row: int
 
 
 def may_saturate(left: int, right: int) -> bool:
@@ -75,7 +82,7 @@ class Builder:
         summed = (np.arange(rank) == rank - 2).astype(np.int64)
         return self("Expand", scale, self("Add", self("Mul", self("Shape", right), 1 - summed), summed))
 
-    def quantize(self, x: str, quantizer: Quantizer, beside: Coded | None = None, peak: str | None = None) -> Coded:
+    def quantize(self, x: str, quantizer: Quantizer, beside: Coded | None = None, peak: Peak | None = None) -> Coded:
         """Codes as uint8, or as int8 where they are the right operand of a product ``beside`` which that is safe.
 
         With a ``peak`` for each row, they are the codes of ``x / peak``.
@@ -91,8 +98,7 @@ class Builder:
         if offset is not None:
             x = self("Sub", x, offset)
         if peak:
-            x = self("Mul", x, self("Reciprocal", self("Mul", peak, step)))
-            codes = self("QuantizeLinear", x, np.float32(1), zero)
+            codes = self("QuantizeLinear", x, self("Mul", peak.name, step), axis=-1, block_size=peak.row)
         elif shape:
             codes = self("QuantizeLinear", x, step.flatten(), np.full(step.size, zero), axis=-3)
         else:
@@ -101,7 +107,7 @@ class Builder:
         # Clamping the bytes is cheaper than clamping the floats, and gives the same codes.
         if high.min() != high.max():
             codes = self("Max", self("Min", codes, high), low)
-        elif quantizer.bits().min() < 8:
+        elif quantizer.bits().min() < 8 and not (peak and (1 / step < hi + 0.49).all()):  # x / peak is at most 1
             codes = self("Clip", codes, low.min(), high.max())
         return Coded(codes, zero, step, offset, magnitude if signed else int(high.max()))
 

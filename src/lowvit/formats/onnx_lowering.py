@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from torch import nn
 
 from lowvit.errors import LowvitError
-from lowvit.formats.onnx_builder import Builder, Coded, array, may_saturate
+from lowvit.formats.onnx_builder import Builder, Coded, Peak, array, may_saturate
 from lowvit.formats.onnx_model import OUTPUT
 from lowvit.formats.onnx_qkv import quantize_together
 from lowvit.formats.onnx_skeleton import DOMAIN, OPSET
@@ -103,8 +103,8 @@ def _weighted(g: Builder, use: Use, layer: Weighted, quantized: bool, sides: lis
     return _float_weighted(g, layer, g.dequantize(x), quantized)
 
 
-def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: float, rank: int) -> str:
-    def encode(operand: str, x: str, beside: Any = None, peak: str | None = None) -> Any:
+def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: float, rank: int, row: int) -> str:
+    def encode(operand: str, x: str, beside: Any = None, peak: Peak | None = None) -> Any:
         if not (quantized and (quantizer := layer.quantizer(operand))):
             return x
         if operand not in use.codes:
@@ -133,7 +133,7 @@ def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: 
         logits = g("Mul", in_float(q, k, transpose=True), np.float32(scale))
     weights = g("Softmax", g("Add", logits, use.inputs[3]) if len(use.inputs) > 3 else logits, axis=-1)
 
-    peak = g("ReduceMax", weights, [-1]) if quantized and layer.plan.peak else None
+    peak = Peak(g("ReduceMax", weights, [-1]), row) if quantized and layer.plan.peak else None
     p = encode("softmax", weights, peak=peak)
     v = encode("v", use.inputs[2], p)
     if isinstance(p, Coded) and isinstance(v, Coded):
@@ -144,7 +144,7 @@ def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: 
             output = g("Add", output, g("Mul", sums_along(p, p.name, -1), p.step * v.offset))
     else:
         output = in_float(p, v, transpose=False)
-    return g("Mul", output, peak) if peak else output
+    return g("Mul", output, peak.name) if peak else output
 
 
 def _needed(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -172,7 +172,7 @@ def lower(skeleton: onnx.ModelProto, model: nn.Module, quantized: bool = True) -
             owner = model.get_submodule(g.scope.rpartition(".")[0])
             if quantized and len(uses) > 1 and uses[-2].layer is getattr(owner, "qkv", None):
                 uses[-1].codes = quantize_together(g, owner, layer, uses[-1].inputs, uses[-2].output)
-            _attention(g, uses[-1], layer, quantized, attributes["scale"], attributes["rank"][0])
+            _attention(g, uses[-1], layer, quantized, attributes["scale"], *attributes["rank_and_keys"])
         else:
             _weighted(g, uses[-1], layer, quantized, attributes.get("sides", []))
         g.nodes[-1].output[0] = node.output[0]

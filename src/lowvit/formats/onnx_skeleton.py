@@ -34,7 +34,8 @@ def _weighted(name: str, layer: Weighted, x: Tensor) -> Tensor:
 
 def _attention(name: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
     inputs = [q, k, v] if mask is None else [q, k, v, mask]
-    return _placeholder(inputs, (*q.shape[:-1], v.shape[-1]), layer=name, scale=float(scale), rank=[q.ndim])
+    shape = *q.shape[:-1], v.shape[-1]
+    return _placeholder(inputs, shape, layer=name, scale=float(scale), rank_and_keys=[q.ndim, int(k.shape[-2])])
 
 
 class _Logits(nn.Module):

@@ -28,12 +28,14 @@ def learning_rate(model: nn.Module, bits: int | None, random_weights: bool) -> f
     if random_weights:
         return 1e-3
     size = statistics.median(m.weight.std().item() for m in model.modules() if isinstance(m, nn.Linear))
-    share = 1e-3 if bits is None else 4e-3 * 2 ** (4 - bits)
+    # Those moves add up over a layer's inputs, so the rate that suits a narrow model wrecks a wide one.
+    width = statistics.median(m.in_features for m in model.modules() if isinstance(m, nn.Linear))
+    share = 1e-3 if bits is None else 4e-3 * 2 ** (4 - bits) * min(96 / width, 1)
     return float(f"{size * share:.2g}")
 
 
 def step_rate(steps: int) -> float:
-    return float(f"{min(0.1 / max(steps, 1) ** 0.5, 0.01):.2g}")
+    return float(f"{min(0.1 / max(steps, 1) ** 0.5, 0.0035):.2g}")
 
 
 @torch.no_grad()

@@ -69,12 +69,19 @@ class Cropper:
         return Crops(np.round(boxes * BOX_UNIT) / BOX_UNIT, flips)
 
 
+def _packed(pixels: np.ndarray) -> Tensor:
+    """(1, 3, height, width) in channels-last memory, which torch's vectorised uint8 paths take."""
+    return torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+
+
+def _pixels(packed: Tensor) -> np.ndarray:
+    return packed[0].permute(1, 2, 0).numpy()
+
+
 def _resize(pixels: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
     if pixels.shape[:2] == size:
         return pixels
-    # torch's vectorised uint8 path takes packed channels-last images.
-    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    return F.interpolate(image, size, mode=mode, antialias=True)[0].permute(1, 2, 0).numpy()
+    return _pixels(F.interpolate(_packed(pixels), size, mode=mode, antialias=True))
 
 
 def cut(pixels: np.ndarray, crops: Crops, preprocessing: Preprocessing) -> list[np.ndarray]:
@@ -84,8 +91,7 @@ def cut(pixels: np.ndarray, crops: Crops, preprocessing: Preprocessing) -> list[
         top, left = min(round(y * height), height - 1), min(round(x * width), width - 1)
         bottom, right = max(round((y + h) * height), top + 1), max(round((x + w) * width), left + 1)
         view = _resize(pixels[top:bottom, left:right], preprocessing.size, preprocessing.interpolation)
-        # Gathering whole 3-byte pixels is several times faster than copying through a reversed view.
-        views.append(view.take(np.arange(view.shape[1])[::-1], axis=1) if flip else view)
+        views.append(_pixels(_packed(view).flip(3)) if flip else view)  # several times faster than in numpy
     return views
 
 

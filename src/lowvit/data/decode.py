@@ -28,7 +28,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def decode(path: Path | str, enough: int | None = None, upright: bool = True) -> np.ndarray:
-    """uint8 pixels (height, width, 3). A large JPEG is decoded smaller, keeping ``enough`` pixels on each side."""
+    """Read-only uint8 (height, width, 3). A large JPEG is decoded smaller, keeping ``enough`` pixels on each side."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -37,7 +37,7 @@ def decode(path: Path | str, enough: int | None = None, upright: bool = True) ->
                 image.draft(None, (enough, enough))
             if upright:
                 ImageOps.exif_transpose(image, in_place=True)
-            return np.array(_to_rgb(image))
+            return np.asarray(_to_rgb(image))
     except Image.DecompressionBombError:
         raise UnreadableImage(f"{path} has more than {MAX_PIXELS:,} pixels. Shrink it.") from None
     except (OSError, ValueError, SyntaxError) as error:

@@ -31,9 +31,9 @@ class Oscillation:
             codes = quantizer.codes(layer.weight)
             if "frozen" in state:
                 codes = torch.where(state["frozen"], state["codes"], codes)
-            change = (codes - state["codes"]).sign_()
-            state["frequency"].lerp_((change * state["direction"]).neg_().relu_(), MOMENTUM)
-            state["direction"].add_(change, alpha=2).sign_()  # the new direction, or the old one if nothing changed
+            fall = state["codes"].sub_(codes).sign_()
+            state["frequency"].lerp_((fall * state["direction"]).relu_(), MOMENTUM)
+            state["direction"].sub_(fall, alpha=2).sign_()  # the new direction, or the old one if nothing changed
             if "frozen" in state:
                 state["average"].lerp_(codes, MOMENTUM)
                 if freeze_above is not None:

@@ -23,23 +23,24 @@ def bin_penalty(weight: Tensor, grid: fn.Grid, parts: int = 1) -> tuple[Tensor, 
     """
     u = fn.in_steps(weight, grid)
     clipped = u.clamp(grid.lo, grid.hi)
-    inside = clipped == u
-    codes = clipped.round()
-    residual = clipped.sub_(codes).mul_(grid.step).reshape(len(weight), -1)
-    bins = codes.add_(128).long().reshape(len(weight), -1)
+    inside, codes = u.eq_(clipped), clipped.round()
+    residual = clipped.sub_(codes).mul_(grid.step).flatten(1)
+    count = 256 if isinstance(grid.hi, Tensor) else int(grid.hi - grid.lo) + 1
+    bins = codes.add_(count // 2).long().flatten(1)
 
+    # Scattering and gathering row by row lets threads share the work, and keeps float32 sums short.
     def per_bin(values: Tensor) -> Tensor:
-        # Scattering row by row lets threads share the work, and keeps float32 sums short.
-        rows = residual.new_zeros(len(weight), 256).scatter_add_(1, bins, values)
-        return rows.reshape(parts, -1, 256).sum(1)
+        return residual.new_zeros(len(weight), count).scatter_add_(1, bins, values).view(parts, -1, count).sum(1)
+
+    def per_weight(values: Tensor) -> Tensor:
+        return values[:, None].expand(-1, len(weight) // parts, -1).flatten(0, 1).gather(1, bins)
 
     counts = per_bin(residual.new_ones(()).expand_as(residual))
-    means = per_bin(residual) / counts.clamp_min(1)
-    shares = torch.where(counts > 1, 1 / (counts - 1), 0)
-    bins, residual = bins.reshape(parts, -1), residual.reshape(parts, -1)
-    # Half the gradient. The penalty is a quadratic form in r, so it equals r times this.
-    half = (residual - means.gather(1, bins)).mul_(shares.gather(1, bins)).add_(residual, alpha=1 / residual.shape[1])
-    return half.flatten() @ residual.flatten(), half.reshape(weight.shape).mul_(inside).mul_(2)
+    shares = torch.where(counts > 1, 2 / (counts - 1), 0)
+    gradient = per_weight(-shares * per_bin(residual) / counts.clamp_min(1))
+    gradient.addcmul_(residual, per_weight(shares + 2 * parts / weight.numel()))
+    # The penalty is a quadratic form in r, so it equals r times half its gradient.
+    return gradient.flatten() @ residual.flatten() / 2, gradient.view(weight.shape).mul_(inside)
 
 
 def regularise(model: nn.Module, strength: float) -> Tensor:

@@ -7,7 +7,9 @@ from helpers import images, quantized, tiny
 import lowvit
 from lowvit import LowvitError
 from lowvit.calibration.importance import Importance
+from lowvit.calibration.pipeline import _fit_to_float
 from lowvit.calibration.reconstruction import reconstruct
+from lowvit.calibration.rounding import round_weights
 from lowvit.calibration.transforms import remove_outliers
 from lowvit.quant.quantizer import quantizers
 
@@ -48,6 +50,45 @@ def test_rotation_tames_an_outlier_channel():
 
 def test_refitting_leaves_less_error_on_unseen_images():
     assert _error(tiny(), calib="quick") < 0.8 * _error(tiny(), calib="ranges")
+
+
+def _with_outlier_token():
+    """One token fires a neuron far harder than any other token fires any."""
+    model = tiny()
+    direction = torch.eye(16)[3] - 1 / 16
+    model.pos_embed.data[0, 5] += 50 * direction
+    mlp = model.blocks[0].mlp
+    mlp.fc1.weight.data[0], mlp.fc1.bias.data[0] = 200 * direction, -500
+    return model
+
+
+def test_only_outlier_tokens_bring_token_steps(caplog):
+    def by_token(model):
+        return {name.split(".")[-2] for name, q in quantizers(model).items() if q.spec.by_token}
+
+    assert not by_token(quantized()) and "each token" not in caplog.text
+    assert by_token(quantized(model=_with_outlier_token())) == {"proj", "fc2"} and "each token" in caplog.text
+    assert not by_token(quantized(model=_with_outlier_token(), input_steps="tensor"))
+    assert not by_token(quantized(abits=8, model=_with_outlier_token()))
+
+
+def test_refitting_does_not_chase_a_few_wrong_tokens():
+    layer, x = quantized(8, 8).blocks[0].mlp.fc1, torch.randn(64, 17, 16, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        expected = layer(x)
+        wanted = expected + 0.1 * torch.randn_like(expected)
+        wanted[:, 5] += 100
+        round_weights(layer, x, wanted, torch.ones(64, 17, 1))
+        assert (layer(x) - expected).abs().mean() < 0.05
+
+
+def test_a_block_undoes_error_that_the_residual_stream_came_with():
+    original, x = tiny(depth=1), images(64)
+    model = quantized(8, 8, model=tiny(depth=1), rotate=False)
+    model.pos_embed.data += torch.linspace(-1, 1, 16)
+    _fit_to_float(model, original, x, steps=0, seed=0)
+    model.norm = original.norm = torch.nn.Identity()
+    assert (model.forward_features(x) - original.forward_features(x)).mean((0, 1)).abs().max() < 0.05
 
 
 def test_reconstruction_brings_a_block_closer_and_keeps_its_codes():

@@ -6,7 +6,7 @@ from helpers import images, quantized, tiny
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import lowvit
-from lowvit.quant import compiling
+from lowvit.quant import compiling, formulas
 
 
 def _gradients(model, x):
@@ -14,10 +14,19 @@ def _gradients(model, x):
 
 
 def test_inductor_gives_the_eager_gradients():
-    model = quantized(offsets="all").train()
+    model = quantized(offsets="all", input_steps="token").train()
     compiled = lowvit.compile(copy.deepcopy(model))
     assert compiled.state_dict().keys() == model.state_dict().keys()
     torch.testing.assert_close(_gradients(compiled, images(4)), _gradients(model, images(4)), atol=2e-3, rtol=1e-3)
+
+
+def test_the_quick_gelu_is_as_exact_as_float32():
+    x = torch.linspace(-30, 30, 20001)
+    exact = x.double().requires_grad_()
+    value = torch.nn.functional.gelu(exact)
+    value.sum().backward()
+    torch.testing.assert_close(formulas.gelu(x), value.float(), atol=2e-6, rtol=0)
+    torch.testing.assert_close(formulas.gelu_backward(torch.ones_like(x), x), exact.grad.float(), atol=2e-6, rtol=0)
 
 
 @pytest.fixture

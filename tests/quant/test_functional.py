@@ -34,22 +34,25 @@ def test_ties_go_to_even():
     ]
 
 
-@given(st.integers(2, 8), st.booleans(), st.booleans(), st.integers(0, 999))
-def test_the_integer_product_matches_the_plain_one(bits, signed, with_offset, seed):
+@given(st.integers(2, 8), st.booleans(), st.sampled_from(["plain", "offset", "token"]), st.integers(0, 999))
+def test_the_integer_product_matches_the_plain_one(bits, signed, kind, seed):
     torch.manual_seed(seed)
     x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((9, 20), (7, 20), (7,)))
-    x_step, w_step = (torch.full(shape, 2.0 ** (2 - bits), requires_grad=True) for shape in ((1,), (7, 1)))
-    offset = torch.tensor([-0.3], requires_grad=True) if with_offset else None
+    steps = (9, 1) if kind == "token" else (1,)
+    x_step, w_step = (torch.full(shape, 2.0 ** (2 - bits), requires_grad=True) for shape in (steps, (7, 1)))
+    offset = None if kind == "plain" else torch.randn(steps, requires_grad=True)
     xg, wg = fn.Grid(x_step, offset, *fn.bounds(bits, signed)), fn.Grid(w_step, None, *fn.bounds(bits, True))
-    plain = torch.nn.functional.linear(fn.fake_quantize_plain(x, xg), fn.fake_quantize_plain(weight, wg), bias)
+    seen = fn.fake_quantize_plain(x, xg, masks=kind != "token")
+    plain = torch.nn.functional.linear(seen, fn.fake_quantize_plain(weight, wg), bias)
     fast = fn.IntegerLinear.apply(x, x_step, offset, xg[2:], weight, w_step, wg[2:], bias)
     leaves, grad = [t for t in (x, weight, bias, x_step, w_step, offset) if t is not None], torch.randn(9, 7)
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad) for y in (fast, plain)), atol=1e-2, rtol=1e-3)
 
 
-def test_a_whole_model_has_the_same_gradients_on_both_paths(monkeypatch):
-    model, found = quantized(offsets="all"), []
+@pytest.mark.parametrize("options", [{"offsets": "all"}, {"input_steps": "token"}])
+def test_a_whole_model_has_the_same_gradients_on_both_paths(monkeypatch, options):
+    model, found = quantized(**options), []
     for fast in False, True:
         monkeypatch.setattr(layers, "INT8_IS_FAST", fast)
         found.append(torch.autograd.grad(model(images(4)).square().sum(), list(model.parameters())))
@@ -84,6 +87,19 @@ def test_each_head_has_its_own_step():
     fit_activation(quantizer, x)
     torch.testing.assert_close(quantizer.step() / before, torch.tensor([1.0, 10, 1]), rtol=0.01, atol=0)
     assert all(4 < len(head.unique()) <= 8 for head in quantizer(x).unbind(1))
+
+
+def test_token_steps_follow_each_token_and_keep_zero_exact():
+    torch.manual_seed(0)
+    x, quantizer = torch.nn.functional.gelu(torch.randn(50, 64)), Quantizer(Spec(4, False, True, by_token=True))
+    x[:, 0] = 0
+    x[1], x[2] = 0, 64 * x[3]
+    fit_activation(quantizer, x)
+    value = quantizer(x)
+    assert not value[:, 0].any() and not value[1].any()
+    assert torch.equal(value[2], 64 * value[3])
+    assert all(len(token.unique()) <= 16 for token in value)
+    assert (value - x)[3:].square().mean() < 0.02 * x[3:].square().mean()
 
 
 def test_scaling_one_heads_rows_changes_that_step_alone():

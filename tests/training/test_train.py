@@ -57,6 +57,26 @@ def test_unlabelled_images_distil(train, tmp_path, capsys):
         train(data=flat, out="float")
 
 
+def test_a_teacher_judges_unlabelled_images_at_its_own_size(train, tmp_path, model_file):
+    flat, teacher = write_images(tmp_path / "flat", 60, classes=None), tmp_path / "teacher.safetensors"
+    lowvit.save(lowvit.load(model_file, img_size=20), teacher)
+    assert summary(train("--teacher", teacher, data=flat))["scores"]["last"]["top1"] == 100
+
+
+def test_unlabelled_validation_without_a_judge_fails_before_the_run_begins(train, tmp_path):
+    write_images(tmp_path / "mixed/train", 9)
+    write_images(tmp_path / "mixed/val", 3, classes=None)
+    with pytest.raises(LowvitError, match="a model to agree with"):
+        train(data=tmp_path / "mixed")
+    assert not (tmp_path / "run/last.safetensors").exists()
+
+
+def test_a_quantized_start_keeps_its_own_weights(train, quantized_run, model_file):
+    for words in ["--num-classes 5"], ["--finetune", model_file]:
+        with pytest.raises(LowvitError, match="Give a float --model"):
+            train(W4, *words, model=quantized_run)
+
+
 def test_new_classes_need_float_training_first(train, tmp_path):
     pets = write_images(tmp_path / "pets", 30, classes=("cat", "dog", "émeu [b]"))
     with pytest.raises(LowvitError, match="Tune it in float first"):

@@ -12,6 +12,7 @@ from lowvit.models.card import card_of
 from lowvit.quant.bitops import bitops, layer_bitops, stored_bytes
 from lowvit.quant.convert import width_label
 from lowvit.quant.layers import quantized_layers
+from lowvit.quant.quantizer import outside_quantizers
 from lowvit.training import run_folder
 from lowvit.training.start import nominal_widths
 
@@ -27,7 +28,7 @@ class Run:
         self.card = card_of(self.model)
         self.widths = "W{}A{}".format(*(bits or 32 for bits in nominal_widths(self.model))).replace("W32A32", "float")
         self.megabytes = stored_bytes(self.model) / 1e6
-        own = [parameter for name, parameter in self.model.named_parameters() if "_quantizer." not in name]
+        own = outside_quantizers(dict(self.model.named_parameters())).values()
         self.float_megabytes = 4 * sum(parameter.numel() for parameter in own) / 1e6
         layers = quantized_layers(self.model)
         self.gbitops = bitops(self.model).item() / 1e9

@@ -10,6 +10,7 @@ from lowvit.console import track
 from lowvit.quant.trace import hooked, output_tensor
 
 _CHUNK = 4  # images in a backward pass, which is what bounds memory here
+_TRUSTED = 8  # a token whose squared error is this many times the median counts half
 _SOFTENING = 1.5  # so that images which the model is sure of still count
 
 
@@ -26,6 +27,13 @@ class Importance:
     def tempered(self) -> Tensor:
         """Token weights for fitting many parameters, which full weights would fit to a few class tokens."""
         return self.tokens.sqrt()
+
+
+def trust(error: Tensor) -> Tensor:
+    """A weight for each token that falls with its ``error``. Outlier tokens have errors far beyond repair, and plain
+    least squares would spoil the other tokens to chase them."""
+    squares = error.square().sum(-1, keepdim=True)
+    return 1 / (1 + squares / (_TRUSTED * squares.median()).clamp_min(1e-30))
 
 
 def _normalised(squares: Tensor) -> Tensor:

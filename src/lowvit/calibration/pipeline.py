@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lowvit.calibration.importance import Importance, measure
-from lowvit.calibration.ranges import fit_activation, fit_weight
+from lowvit.calibration.ranges import fit_activation, fit_weight, has_outlier_tokens
 from lowvit.calibration.reconstruction import reconstruct
 from lowvit.calibration.rounding import round_weights
 from lowvit.calibration.stream import FloatStream
@@ -116,6 +116,9 @@ def calibrate(
 ) -> nn.Module:
     """Convert and calibrate the float ``model`` in place. Returns a float copy in the same basis."""
     plan = make_plan(model, images[:2], quant)
+    if quant.input_steps == "auto" and quant.abits and has_outlier_tokens(model, images, plan):
+        log.warning("A few tokens are far larger than the rest, so some inputs get a step for each token.")
+        plan = make_plan(model, images[:2], replace(quant, input_steps="token"))
     with evaluating(model):
         if options.rotate:
             remove_outliers(model, images, seed)

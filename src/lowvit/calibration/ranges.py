@@ -1,18 +1,41 @@
 """Bounded searches for the steps and offsets with the least squared error."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
 from lowvit.quant import functional as fn
+from lowvit.quant.convert import Plan
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer
+from lowvit.quant.trace import evaluating, hooked
 
 _BINS = 4096
+_OUTLIER = 8  # times the median token's range
+_SAMPLE = 2**21  # values
 _TINY = 1e-8  # the step of an all-zero tensor
 
 
 def _bounds(quantizer: Quantizer) -> tuple[float, float]:
     return fn.bounds(quantizer.spec.bits, quantizer.spec.signed)
+
+
+@torch.no_grad()
+def has_outlier_tokens(model: nn.Module, images: Tensor, plan: Plan) -> bool:
+    """Whether a step that covers the largest token in one of the float MLPs leaves the median one hardly a code."""
+    bits = {
+        model.get_submodule(name): layer.specs["input"].bits
+        for name, layer in plan.items()
+        if layer.role == "mlp" and "input" in layer.specs
+    }
+    found = []
+
+    def see(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        spans = args[0].amax(-1) - args[0].amin(-1)
+        found.append(bool(spans.max() > spans.median() * max(2 ** (bits[layer] - 1), _OUTLIER)))
+
+    with evaluating(model), hooked([layer for layer in bits if isinstance(layer, nn.Linear)], before=see):
+        model(images[:8])
+    return any(found)
 
 
 @torch.no_grad()
@@ -63,9 +86,32 @@ def _search(values: Tensor, mass: Tensor, lo: float, hi: float, with_offset: boo
     return best((step * 2 ** span(-0.3, 0.3, 13))[:, None], offset + step * span(-0.6, 0.6, 25))
 
 
+def _search_by_token(x: Tensor, importance: Tensor | None, lo: float, hi: float) -> tuple[Tensor, Tensor]:
+    """The shares of each token's range and minimum, found in turn on tokens drawn by their importance."""
+    x = x.flatten(0, -2)
+    weights = x.new_ones(len(x), 1) if importance is None else importance.flatten(0, -2)
+    total = weights.mean(1).double().cumsum(0)
+    marks = torch.linspace(0, 1, max(_SAMPLE // x.shape[1], 1) + 2).to(total)[1:-1] * total[-1]
+    picked = torch.searchsorted(total, marks)
+    x, weights = x[picked], weights[picked] / weights[picked].mean(1, keepdim=True)
+
+    def error(shares: Tensor) -> float:
+        grid = fn.for_each_token(x, fn.Grid(shares[0] / (hi - lo), shares[1], lo, hi))
+        return (fn.from_codes(fn.to_codes(x, grid), grid).sub_(x).square_() * weights).sum().item()
+
+    best = x.new_ones(2)
+    for direction, reach in ((1, 1), 1.5), ((0, 1), 0.7), ((1, 0), 0.4), ((0, 1), 0.2), ((1, 1), 0.1):
+        moves = torch.linspace(-reach, reach / 2, 10).to(x)[:, None] * x.new_tensor(direction)
+        best = min(best * moves.exp(), key=error)
+    return best[0] / (hi - lo), best[1]
+
+
 @torch.no_grad()
 def fit_activation(quantizer: Quantizer, x: Tensor, importance: Tensor | None = None) -> None:
     """Fit the steps and offsets to ``x``, weighing each element's error by ``importance``."""
+    if quantizer.spec.by_token:
+        quantizer.assign(*_search_by_token(x, importance, *_bounds(quantizer)))
+        return
     if quantizer.spec.groups == 1:
         pieces = [(x, importance)]
     else:

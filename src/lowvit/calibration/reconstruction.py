@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.importance import Importance
+from lowvit.calibration.importance import Importance, trust
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import quantizers
@@ -34,7 +34,7 @@ def reconstruct(
 ) -> Any:
     """``call`` is the block's arguments and output. Returns the new output; training that does not help is undone."""
     args, kwargs, output = call
-    weights = importance.tempered()
+    weights = importance.tempered() * trust(output_tensor(output) - target)
 
     def loss(result: Any, picked: Any = slice(None)) -> Tensor:
         return ((output_tensor(result) - target[picked]).square() * weights[picked] * importance.channels).mean()

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lowvit.calibration.importance import trust
 from lowvit.calibration.ranges import fit_weight
 from lowvit.quant import functional as fn
 from lowvit.quant.layers import QLinear
 
 _TOKENS = 4096  # in each product that gathers moments
 _COLUMNS = 64  # rounded one by one, before their errors reach the other columns in one product
-_RIDGES = (0.1, 0.5, 3.0, 1e3)  # as shares of the inputs' mean variance
+_RIDGES = (0.1, 0.5, 3.0, 15.0, 1e3)  # as shares of the inputs' mean variance
 _DAMPING = 0.1
 
 
@@ -39,7 +40,7 @@ class _Moments(NamedTuple):
 
 def _gather(layer: QLinear, x: Tensor, wanted: Tensor | None, shares: Tensor) -> _Moments:
     outputs, inputs = layer.weight.shape
-    sums = _Moments(shares.sum(), *map(x.new_zeros, [(inputs,), (outputs,), (inputs, inputs), (inputs, outputs)]))
+    sums = _Moments(*map(x.new_zeros, [(), (inputs,), (outputs,), (inputs, inputs), (inputs, outputs)]))
     for start in range(0, len(x), _TOKENS):
         rows = slice(start, start + _TOKENS)
         seen = layer.quantized("input", x[rows])
@@ -47,9 +48,11 @@ def _gather(layer: QLinear, x: Tensor, wanted: Tensor | None, shares: Tensor) ->
             error = F.linear(x[rows] - seen, layer.weight)
         else:
             error = wanted[rows] - F.linear(seen, layer.weight, layer.bias)
-        weighted = seen.T * shares[rows]
+        share = shares[rows] * trust(error)[:, 0]
+        weighted = seen.T * share
+        sums.weight.add_(share.sum())
         sums.x.add_(weighted.sum(1))
-        sums.e.add_(shares[rows] @ error)
+        sums.e.add_(share @ error)
         sums.xx.addmm_(weighted, seen)
         sums.xe.addmm_(weighted, error)
     return sums
@@ -100,10 +103,13 @@ def round_weights(layer: QLinear, x: Tensor, wanted: Tensor | None, importance: 
         for rows in (slice(cut), slice(cut, None))
     ]
     # A bias takes care of the means.
-    mean, error = ((a + b) * (layer.bias is not None) for a, b in zip(folds[0][1:3], folds[1][1:3], strict=True))
+    total = folds[0].weight + folds[1].weight
+    mean, error = (
+        (a + b) / total * (layer.bias is not None) for a, b in zip(folds[0][1:3], folds[1][1:3], strict=True)
+    )
     fit, held_out = (fold.about(mean, error) for fold in folds)
     xx = fit[0] + held_out[0]
-    unit = xx.diagonal().mean() + 1e-3 * mean.square().mean() + 1e-12
+    unit = xx.diagonal().mean() + 1e-3 * total * mean.square().mean() + 1e-12
     wanted_mean = layer.weight @ mean + error
     layer.weight += _refit(fit, held_out, unit)
     fit_weight(quantizer, layer.weight)

@@ -53,6 +53,7 @@ def _quantizers(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "weight_steps": steps,
         "attention_steps": steps,
+        "input_steps": "tensor",
         "offsets": "all" if args.use_offset else "gelu",
         "softmax": "plain",
         "act_unsigned": args.act_unsigned,

@@ -110,10 +110,10 @@ def inference_batch(preprocessing: Preprocessing) -> int:
 
 
 def centre_batches(
-    images: ImageSet, preprocessing: Preprocessing, options: DataOptions, rank: int = 0, ranks: int = 1
+    images: ImageSet, preprocessing: Preprocessing, options: DataOptions, rank: int = 0, ranks: int = 1, size: int = 0
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Normalised evaluation views and their labels, on the device. Batches are the same for any number of ranks."""
-    size, device = inference_batch(preprocessing), distributed.device()
+    size, device = size or inference_batch(preprocessing), distributed.device()
     keys = [range(start, min(start + size, len(images))) for start in range(0, len(images), size)][rank::ranks]
     normalize = Normalize(preprocessing).to(device)
     for pixels, labels in prefetch(_Centres(Reader(images, options), preprocessing), keys, options.workers):

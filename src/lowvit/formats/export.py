@@ -27,6 +27,7 @@ from lowvit.formats.packed import read_packed, write_packed
 from lowvit.models.build import build, describe
 from lowvit.models.card import Card
 from lowvit.quant.layers import quantized_weights
+from lowvit.quant.quantizer import outside_quantizers
 from lowvit.quant.trace import evaluating, output_tensor
 
 
@@ -41,7 +42,7 @@ class Comparison:
 
 
 def _float_shapes(model: nn.Module) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key, tensor in model.state_dict().items() if "_quantizer." not in key}
+    return {key: tensor.shape for key, tensor in outside_quantizers(model.state_dict()).items()}
 
 
 def _card(model: nn.Module) -> Card | None:
@@ -106,9 +107,8 @@ def save(model: nn.Module, path: str | os.PathLike, *, packed: bool = False) -> 
         write_checkpoint(Path(path), model, _card(model))
 
 
-def _write_checked_onnx(model: nn.Module, path: Path, example: Tensor | None) -> onnx.ModelProto:
+def _write_checked_onnx(model: nn.Module, card: Card | None, path: Path, example: Tensor | None) -> onnx.ModelProto:
     """Returns the skeleton, from which the float graph can be made too."""
-    card = _card(model)
     if example is None:
         if card is None:
             raise LowvitError("The model's input size is unknown. Pass export_onnx a batch of images as example=.")
@@ -133,7 +133,7 @@ def export_onnx(model: nn.Module, path: str | os.PathLike, *, example: Tensor | 
 
     ``example`` is a batch of inputs. It is needed only for a model that timm did not build.
     """
-    _write_checked_onnx(_on_cpu(model), Path(path), example)
+    _write_checked_onnx(_on_cpu(model), _card(model), Path(path), example)
 
 
 def quiet_session(model: Path | bytes) -> ort.InferenceSession:
@@ -147,7 +147,8 @@ def quiet_session(model: Path | bytes) -> ort.InferenceSession:
 def export_and_compare(model: nn.Module, card: Card, path: Path) -> Comparison:
     image = _probe(card, 1)
     if path.suffix.lower() == ".onnx":
-        float_graph = lower(_write_checked_onnx(model, path, None), model, quantized=False).proto.SerializeToString()
+        skeleton = _write_checked_onnx(model, card, path, None)
+        float_graph = lower(skeleton, model, quantized=False).proto.SerializeToString()
         runs = [partial(quiet_session(graph).run, None, {INPUT: image.numpy()}) for graph in (path, float_graph)]
         return Comparison(path.stat().st_size, len(float_graph), *median_seconds(*runs))
     back, plain = _write_checked_packed(_on_cpu(model), card, path), build(card)

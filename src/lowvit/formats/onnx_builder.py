@@ -17,6 +17,13 @@ def array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
+class TokenGrid(NamedTuple):
+    """The tensors that hold each token's step, and its offset in steps."""
+
+    step: str
+    shift: str
+
+
 @dataclass(frozen=True)
 class Coded:
     """A tensor of 8-bit integers that stands for ``(stored - zero) * step + offset``."""
@@ -26,6 +33,7 @@ class Coded:
     step: np.ndarray  # a scalar, or (heads, 1, 1)
     offset: np.ndarray | None
     largest: int  # stored magnitude
+    tokens: TokenGrid | None = None  # if given, it stands in for the step and the offset
 
 
 class Peak(NamedTuple):
@@ -33,6 +41,14 @@ class Peak(NamedTuple):
 
     name: str
     row: int
+
+
+def grid_arrays(quantizer: Quantizer) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, np.ndarray]:
+    """An activation's step, offset, and lowest and highest code, each a scalar or (heads, 1, 1)."""
+    shape = () if quantizer.spec.groups == 1 else (-1, 1, 1)
+    offset = None if (found := quantizer.offset()) is None else array(found).reshape(shape)
+    lo, hi = (array(bound).reshape(shape) for bound in fn.bounds(quantizer.bits(), quantizer.spec.signed))
+    return array(quantizer.step()).reshape(shape), offset, lo, hi
 
 
 def may_saturate(left: int, right: int) -> bool:
@@ -87,10 +103,7 @@ class Builder:
 
         With a ``peak`` for each row, they are the codes of ``x / peak``.
         """
-        shape = () if quantizer.spec.groups == 1 else (-1, 1, 1)
-        step = array(quantizer.step()).reshape(shape)
-        offset = None if (found := quantizer.offset()) is None else array(found).reshape(shape)
-        lo, hi = (array(bound).reshape(shape) for bound in fn.bounds(quantizer.bits(), quantizer.spec.signed))
+        step, offset, lo, hi = grid_arrays(quantizer)
         magnitude = int(max(-lo.min(), hi.max()))
         signed = beside is not None and hi.max() < 128 and not may_saturate(beside.largest, magnitude)
         kind: Any = np.int8 if signed else np.uint8
@@ -99,7 +112,7 @@ class Builder:
             x = self("Sub", x, offset)
         if peak:
             codes = self("QuantizeLinear", x, self("Mul", peak.name, step), axis=-1, block_size=peak.row)
-        elif shape:
+        elif step.ndim:
             codes = self("QuantizeLinear", x, step.flatten(), np.full(step.size, zero), axis=-3)
         else:
             codes = self("QuantizeLinear", x, step, zero)
@@ -111,7 +124,20 @@ class Builder:
             codes = self("Clip", codes, low.min(), high.max())
         return Coded(codes, zero, step, offset, magnitude if signed else int(high.max()))
 
+    def quantize_by_token(self, x: str, quantizer: Quantizer, row: int) -> Coded:
+        """The arithmetic of ``fn.for_each_token``, in its order, for tokens of ``row`` values."""
+        share, offset, _, hi = grid_arrays(quantizer)
+        low = self("ReduceMin", x, [-1])
+        span = self("Max", self("Sub", self("ReduceMax", x, [-1]), low), np.float32(fn.LEAST_RANGE))
+        step = self("Mul", span, share)
+        shift = self("Round", self("Div", self("Mul", low, offset), step))
+        codes = self("QuantizeLinear", self("Sub", x, self("Mul", shift, step)), step, axis=-1, block_size=row)
+        codes = self("Clip", codes, np.uint8(0), np.uint8(hi))
+        return Coded(codes, np.uint8(0), np.ones((), np.float32), None, int(hi), TokenGrid(step, shift))
+
     def dequantize(self, x: Coded) -> str:
+        if x.tokens:
+            return self("Mul", self("Add", self.to_float(x.name), x.tokens.shift), x.tokens.step)
         value = self("Mul", self("Sub", self.to_float(x.name), np.float32(x.zero)), x.step)
         return value if x.offset is None else self("Add", value, x.offset)
 

@@ -78,7 +78,10 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
             sums = g("MatMulInteger", tokens, g.unsigned(weight), x.zero, np.uint8(128))
         else:
             sums = g("MatMulInteger", tokens, weight, x.zero)
-        return g("Add", g.scaled(sums, scale), bias(0 if x.offset is None else x.offset))
+        y = g.scaled(sums, scale)
+        if x.tokens:
+            y = g("Mul", g("Add", y, g("Mul", x.tokens.shift, step * rows.sum(1))), x.tokens.step)
+        return g("Add", y, bias(0 if x.offset is None else x.offset))
 
     g.integer_products += 1
     if not isinstance(layer, QConv2d):
@@ -97,7 +100,11 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
 def _weighted(g: Builder, use: Use, layer: Weighted, quantized: bool, sides: list[int]) -> str:
     if not (quantized and layer.input_quantizer):
         return _float_weighted(g, layer, use.inputs[0], quantized)
-    x = use.codes["input"] = g.quantize(use.inputs[0], layer.input_quantizer)
+    if layer.input_quantizer.spec.by_token:
+        x = g.quantize_by_token(use.inputs[0], layer.input_quantizer, layer.weight.shape[1])
+    else:
+        x = g.quantize(use.inputs[0], layer.input_quantizer)
+    use.codes["input"] = x
     if layer.weight_quantizer:
         return _integer_weighted(g, layer, x, sides)
     return _float_weighted(g, layer, g.dequantize(x), quantized)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from torch import nn
 
-from lowvit.formats.onnx_builder import Builder, Coded, array
+from lowvit.formats.onnx_builder import Builder, Coded, grid_arrays
 from lowvit.quant import functional as fn
 from lowvit.quant.attention import QAttention
 
@@ -36,9 +36,8 @@ def quantize_together(
 
     spec, columns = quantizers[0].spec, len(owner.get_parameter("qkv.weight"))
     lo, hi = fn.bounds(spec.bits, spec.signed)
-    zero, shape = np.int8(0), () if spec.groups == 1 else (-1, 1, 1)
-    steps = [array(q.step()).reshape(shape) for q in quantizers]
-    offsets = [array(offset).reshape(shape) for q in quantizers if (offset := q.offset()) is not None]
+    zero, grids = np.int8(0), [grid_arrays(q) for q in quantizers]
+    steps, offsets = [grid[0] for grid in grids], [grid[1] for grid in grids if grid[1] is not None]
 
     def by_column(values: list[np.ndarray]) -> np.ndarray:
         return np.repeat(values, columns // (3 * spec.groups))

@@ -1,7 +1,7 @@
 """Decide how each product of a stock model is quantized, and convert the model in place."""
 
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -94,6 +94,9 @@ class _Planner:
         if bits := self.bits(name, "input", role):
             padded = isinstance(layer, nn.Conv2d) and layer.padding not in ("valid", (0, 0))
             specs["input"] = self.activation(bits, "input", role, product, padded)
+            uneven = role == "projection" or (role == "mlp" and product.after_activation)  # no norm comes before
+            if self.options.input_steps == "token" and uneven and isinstance(layer, nn.Linear):
+                specs["input"] = replace(specs["input"], signed=False, offset=True, by_token=True)
         if bits := self.bits(name, "weight", role):
             groups = {"row": rows, "head": parts * heads, "tensor": parts}[self.options.weight_steps]
             specs["weight"] = Spec(bits, groups=groups, widths=self.widths(bits, role, parts, heads))

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+LEAST_RANGE = 1e-4  # of a token, so that a constant one has a step too
+
 
 class Grid(NamedTuple):
     """The values a tensor may take. Each field broadcasts against that tensor."""
@@ -29,6 +31,15 @@ def bounds(bits: Any, signed: bool) -> tuple[Any, Any]:
 
 def round_through(x: Tensor) -> Tensor:
     return x.detach().round() + (x - x.detach())
+
+
+def for_each_token(x: Tensor, grid: Grid) -> Grid:
+    """``grid`` stretched over each row of ``x``. Its step is a share of the row's range, its offset of the minimum."""
+    assert grid.offset is not None
+    low, high = x.detach().amin(-1, keepdim=True).float(), x.detach().amax(-1, keepdim=True).float()
+    step = grid.step * (high - low).clamp_min(LEAST_RANGE)
+    # A whole number of steps keeps zero exact, and after an activation function most values are near it.
+    return Grid(step, round_through(grid.offset * low / step) * step, grid.lo, grid.hi)
 
 
 def in_steps(x: Tensor, grid: Grid) -> Tensor:
@@ -63,6 +74,17 @@ def binarize(weight: Tensor, step: Tensor) -> Tensor:
     return torch.where(weight < 0, -step, step) + (clipped - clipped.detach())
 
 
+def _reusing(keyword: str, spent: Tensor) -> dict[str, Any]:
+    """Has an operator write over a tensor that is still in the cache. Inductor plans its own memory."""
+    return {} if torch.compiler.is_compiling() else {keyword: spent}
+
+
+def _roughly_in_steps(x: Tensor, grid: Grid) -> Tensor:
+    """Multiplying is several times faster than dividing, and in a gradient the last digit does not matter."""
+    inverse = grid.step.reciprocal()
+    return x.float() * inverse if grid.offset is None else (x.float() - grid.offset).mul_(inverse)
+
+
 def _gradients(grad: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
     """Gradients for ``x``, the step and the offset. In-place operations spare eager mode most allocations."""
 
@@ -72,14 +94,21 @@ def _gradients(grad: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Ten
         by_rows = x.stride(-1) == grad.stride(-1) == 1
         return (terms.sum(-1, keepdim=True) if by_rows else terms).sum_to_size(grid.step.shape)
 
-    # Multiplying is several times faster than dividing, and here the last digit does not matter.
-    inverse = grid.step.reciprocal()
-    u = x.float() * inverse if grid.offset is None else torch.addcmul(-grid.offset * inverse, x.float(), inverse)
-    grad = grad.float()
+    u, grad = _roughly_in_steps(x, grid), grad.float()
     passed = torch.ops.aten.hardtanh_backward(grad, u, grid.lo, grid.hi)
     terms = u.clamp(grid.lo, grid.hi).round_().mul_(grad).addcmul_(u, passed, value=-1)
     offset_grad = None if grid.offset is None else total(u.copy_(grad).sub_(passed))
     return passed.to(x.dtype), total(terms), offset_grad
+
+
+def _gradients_from_sums(
+    grad: Tensor, x: Tensor, grid: Grid, total: Tensor, with_codes: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """``_gradients`` for a single step, in fewer passes, given the sums of ``grad`` and of ``grad * codes``."""
+    u = _roughly_in_steps(x, grid)
+    passed = torch.ops.aten.hardtanh_backward(grad, u, grid.lo, grid.hi, **_reusing("grad_input", grad))
+    offset_grad = None if grid.offset is None else (total - passed.sum(1).sum())[None]
+    return passed, (with_codes - u.mul_(passed).sum(1).sum())[None], offset_grad
 
 
 class FakeQuantize(torch.autograd.Function):
@@ -104,7 +133,7 @@ class IntegerLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,  # (tokens, inputs)
-        x_step: Tensor,
+        x_step: Tensor,  # (1,) or (tokens, 1), like the offset
         x_offset: Tensor | None,
         x_bounds: tuple[float, float],
         weight: Tensor,  # (outputs, inputs)
@@ -124,19 +153,27 @@ class IntegerLinear(torch.autograd.Function):
 
         shift = torch.zeros_like(w_step[:, 0]) if bias is None else bias
         if origin is not None:
-            shift = shift + (origin * w_step)[:, 0] * w_codes.sum(1)
+            shift = shift + origin * (w_step[:, 0] * w_codes.sum(1))
         sums = torch._int_mm(x_codes, w_codes.to(torch.int8).t())
-        return sums.float().mul_((x_step * w_step).t()).add_(shift)
+        sums = sums.float() if torch.compiler.is_compiling() else sums.view(torch.float32).copy_(sums)
+        return torch.addcmul(shift, sums, x_step * w_step[:, 0], **_reusing("out", sums))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, x_step, x_offset, origin, x_codes, weight, w_step = ctx.saved_tensors
         x_grid, w_grid = Grid(x_step, x_offset, *ctx.bounds[0]), Grid(w_step, None, *ctx.bounds[1])
-        bias_grad = grad.sum(0)
-        # The input's step and offset are applied after the product, where the tensor is small.
-        value_grad = (grad.t() @ x_codes.float()).mul_(x_step)
-        if origin is not None:
-            value_grad.add_(bias_grad[:, None] * origin)
+        bias_grad = (grad.new_ones(1, len(grad)) @ grad)[0]  # Inductor would sum one column after another
+        w_values = to_codes(weight, w_grid).mul_(w_step)
+        # The input's step and offset are applied on the other side of the product, where the tensor is smaller.
+        if x_step.ndim > 1:
+            value_grad = ((grad * x_step).t() @ x_codes.float()).add_(grad.t() @ origin)
+            x_grad = grad @ w_values  # unmasked, as in Quantizer.forward
+            _, step_grad, offset_grad = _gradients(x_grad, x, x_grid)
+        else:
+            code_grad = grad.t() @ x_codes.float()
+            value_grad = code_grad * x_step if origin is None else code_grad * x_step + bias_grad[:, None] * origin
+            total = (bias_grad * w_values.sum(1)).sum()
+            with_codes = (code_grad * w_values).sum() + (128 * total if x_grid.hi > 127 else 0)
+            x_grad, step_grad, offset_grad = _gradients_from_sums(grad @ w_values, x, x_grid, total, with_codes)
         weight_grad, w_step_grad, _ = _gradients(value_grad, weight, w_grid)
-        x_grads = _gradients(grad @ to_codes(weight, w_grid).mul_(w_step), x, x_grid)
-        return *x_grads, None, weight_grad, w_step_grad, None, bias_grad if ctx.has_bias else None
+        return x_grad, step_grad, offset_grad, None, weight_grad, w_step_grad, None, bias_grad if ctx.has_bias else None

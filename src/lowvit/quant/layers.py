@@ -63,10 +63,9 @@ class Weighted(Quantized):
         suits_int8 = INT8_IS_FAST and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if not (suits_int8 and xq and wq and xq.uniform and wq.uniform):
             return F.linear(self.quantized("input", x), self.quantized("weight", weight), self.bias)
-        xg, wg = xq.grid(x), wq.grid(weight)
-        y = IntegerLinear.apply(
-            x.reshape(-1, x.shape[-1]), xg.step, xg.offset, xg[2:], weight, wg.step, wg[2:], self.bias
-        )
+        tokens = x.reshape(-1, x.shape[-1])
+        xg, wg = xq.grid(tokens), wq.grid(weight)
+        y = IntegerLinear.apply(tokens, xg.step, xg.offset, xg[2:], weight, wg.step, wg[2:], self.bias)
         return y.reshape(*x.shape[:-1], len(weight))
 
 

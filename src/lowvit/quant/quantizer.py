@@ -1,5 +1,6 @@
 """The module that owns one tensor's steps, offsets and widths."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,8 @@ class Spec:
     """Number of steps: equal runs of rows in a weight, or heads in an activation."""
     widths: int = 0
     """Number of learned widths, in runs like the steps. With 0, the width is ``bits``."""
+    by_token: bool = False
+    """Whether the step and the offset are relative to each token's range."""
 
     @property
     def binary(self) -> bool:
@@ -76,13 +79,19 @@ class Quantizer(nn.Module):
 
     def align(self, values: Tensor, x: Tensor) -> Tensor:
         """Shape one value a group to broadcast against ``x``."""
-        return values if self.spec.groups == 1 else values[:, None, None]
+        if self.spec.groups == 1:
+            return values
+        if not torch.compiler.is_compiling():
+            return values[:, None, None]
+        # With a copy for each row, Inductor sees loops of one shape around the softmax, and fuses them.
+        return _stored(values[:, None].expand(x.shape[:-1]).flatten()).view(*x.shape[:-1], 1)
 
     def grid(self, x: Tensor) -> fn.Grid:
         offset = self.offset()
         bits = self.spec.bits if self.width is None else self.align(self.bits(), x)
         lo, hi = fn.bounds(bits, self.spec.signed)
-        return fn.Grid(self.align(self.step(), x), None if offset is None else self.align(offset, x), lo, hi)
+        grid = fn.Grid(self.align(self.step(), x), None if offset is None else self.align(offset, x), lo, hi)
+        return fn.for_each_token(x, grid) if self.spec.by_token else grid
 
     @property
     def uniform(self) -> bool:
@@ -92,6 +101,7 @@ class Quantizer(nn.Module):
     def forward(self, x: Tensor, masks: bool = True) -> Tensor:
         if not self.enabled:
             return x
+        masks &= not self.spec.by_token  # a token's extremes set its range, so they do reach the output
         if self.uniform:
             return fn.FakeQuantize.apply(x, *self.grid(x), masks)
         return fn.fake_quantize_plain(x, self.grid(x), masks).to(x.dtype)
@@ -130,6 +140,11 @@ def _spread(values: Tensor, length: int) -> Tensor:
 
 def quantizers(model: nn.Module) -> dict[str, Quantizer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Quantizer)}
+
+
+def outside_quantizers(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The entries of a state dict that the float model has too."""
+    return {key: tensor for key, tensor in named.items() if "_quantizer." not in key}
 
 
 def set_enabled(model: nn.Module, enabled: bool) -> None:

@@ -1,14 +1,15 @@
 """Top-1, top-5 and loss, the same for any number of ranks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lowvit import distributed
 from lowvit.console import bar
-from lowvit.data.batches import centre_batches
+from lowvit.data.batches import centre_batches, inference_batch
 from lowvit.data.images import ImageSet
 from lowvit.data.sources import DataOptions
 from lowvit.errors import LowvitError
@@ -35,11 +36,16 @@ def evaluate(model: nn.Module, images: ImageSet, options: DataOptions, judge: nn
     """Score ``model``. For unlabelled images, the predictions of ``judge`` stand in for labels."""
     card, device = card_of(model), distributed.device()
     sums = torch.zeros(4, len(card.classes), dtype=torch.int64, device=device)  # images, top-1, top-5, loss
-    rank, ranks = distributed.rank(), distributed.world_size()
+    ranks, size = distributed.world_size(), inference_batch(card.preprocessing)
+
+    def views(of: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+        return centre_batches(images, card_of(of).preprocessing, options, distributed.rank(), ranks, size)
+
+    judged = None if judge is None else (judge(x).argmax(1) for x, _ in views(judge))
     with evaluating(model.to(device)), bar("Evaluating", len(images), "images") as progress:
-        for x, labels in centre_batches(images, card.preprocessing, options, rank, ranks):
-            if judge is not None:
-                labels = judge(x).argmax(1)
+        for x, labels in views(model):
+            if judged is not None:
+                labels = next(judged)
             logits = model(x).float()
             hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
             loss = (F.cross_entropy(logits, labels, reduction="none").nan_to_num(1e4).clamp_max(1e4) * _UNIT).round()

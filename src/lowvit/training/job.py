@@ -93,7 +93,7 @@ class Job:
                     raise LowvitError(f"{flag(name)} does nothing without {' or '.join(map(flag, needed))}.")
         if self.teaching.labels and self.crop != CropOptions():
             raise LowvitError("--labels fixes the crops. Give --min-area and --hflip to `lowvit label`.")
-        if self.model.act_layer and self.quant.active and not (self.teaching.labels or self.teaching.teacher):
+        if self.model.act_layer and self.quant.active and not self.teaching.given:
             raise LowvitError("--act-layer changes the float model, so it cannot teach. Add --teacher MODEL.")
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
             raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")

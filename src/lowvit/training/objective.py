@@ -38,6 +38,11 @@ class TeacherOptions:
         if self.label_type and not self.labels:
             raise LowvitError("--label-type needs --labels.")
 
+    @property
+    def given(self) -> bool:
+        """Whether the user named something to distil from."""
+        return bool(self.labels or self.teacher)
+
 
 class Objective(nn.Module):
     """Holds the student alone as a submodule, so that DDP and ``train()`` leave the teachers be."""

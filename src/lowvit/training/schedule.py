@@ -93,6 +93,10 @@ class ScheduleOptions:
             raise LowvitError("--warmup-epochs is longer than --epochs. Shorten it, or add --warmup-prefix.")
 
 
+def epoch_steps(images: int, batch: int) -> int:
+    return math.ceil(images / batch)
+
+
 class Schedule:
     """The rate depends only on the step and, for plateau, on the scores so far."""
 

@@ -21,12 +21,13 @@ from lowvit.formats.resolve import FLOAT, LAST, float_twin, load
 from lowvit.models.card import Card, card_of
 from lowvit.quant.bitops import bitops
 from lowvit.quant.convert import plan_of
+from lowvit.quant.options import QuantOptions
 from lowvit.training import defaults, run_folder
 from lowvit.training.job import Job
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import build_optimizer
-from lowvit.training.schedule import Schedule
-from lowvit.training.start import keeps_quantizers, open_start, without_quantizers
+from lowvit.training.schedule import Schedule, epoch_steps
+from lowvit.training.start import check_widths_given, nominal_widths, open_start, without_quantizers
 
 
 def open_teachers(options: TeacherOptions, images: ImageSet, student: Card) -> tuple[Labels | None, nn.Module | None]:
@@ -62,8 +63,8 @@ def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None)
     passes = job.run.grad_accum_steps
     batch = job.run.batch_size or defaults.batch_size(model, math.lcm(crops, passes) * distributed.world_size())
     check_batch(batch, crops, passes)
-    steps = Schedule(job.schedule, 1.0, math.ceil(len(images) / batch), job.run.seed).steps
-    if job.run.start_epoch and job.run.start_epoch * math.ceil(len(images) / batch) >= steps:
+    schedule = Schedule(job.schedule, 1.0, epoch_steps(len(images), batch), job.run.seed)
+    if job.run.start_epoch and job.run.start_epoch * schedule.epoch_steps >= schedule.steps:
         raise LowvitError(f"--start-epoch {job.run.start_epoch} leaves nothing to train. Raise --epochs.")
     widths = [bits for bits in (job.quant.wbits, job.quant.abits) if bits]
     random_weights = not (job.model.pretrained or job.model.finetune)
@@ -73,8 +74,8 @@ def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None)
         chosen["min_area"] = job.crop.for_images(images).min_area
     if widths:
         chosen["calib"] = job.calibration.effort(job.quant)
-        chosen["step_lr"] = defaults.step_rate(steps)
-        chosen["feature_weight"] = 0.0 if job.teaching.labels or job.teaching.teacher else 1.0
+        chosen["step_lr"] = defaults.step_rate(schedule.steps)
+        chosen["feature_weight"] = 0.0 if job.teaching.given else 1.0
     return chosen
 
 
@@ -83,9 +84,8 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, 
     reference = (float_twin(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
     if reference is not None and plan_of(reference):
         log.warning("%s comes without its float model, so it is itself the reference.", job.model.model)
-    if keeps_quantizers(start, job.quant):
+    if reference is not None and job.quant == QuantOptions(*nominal_widths(start)):
         log.warning("The model already has these widths, so it keeps its steps.")
-        assert reference is not None
         return start, reference
     preprocessing = card_of(start).preprocessing
     sample = images.sample(job.calibration.images(job.quant, math.prod(preprocessing.size)), job.run.seed)
@@ -102,17 +102,19 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, 
 def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
     """Write the run's folder as it is before the first step."""
     torch.manual_seed(job.run.seed)
-    supervised = not (job.quant.active or job.teaching.labels or job.teaching.teacher)
+    supervised = not (job.quant.active or job.teaching.given)
     model, untrained = open_start(job.model, training, supervised)
-    keeps_quantizers(model, job.quant)
-    if untrained and job.quant.active and job.model.finetune and not (job.teaching.labels or job.teaching.teacher):
+    check_widths_given(model, job.quant)
+    if untrained and job.quant.active and job.model.finetune and not job.teaching.given:
         raise LowvitError(
             f"{job.model.finetune} has no classifier to learn from. Train in float first, without widths."
         )
     relabel(validation, card_of(model))
+    if not (validation.classes or job.quant.active or job.teaching.teacher):
+        raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
     labels, _ = open_teachers(job.teaching, training, card_of(model))
     given = job.flat()
-    chosen = {name: value for name, value in _choose(job, model, training, labels).items() if given[name] is None}
+    chosen = _choose(job, model, training, labels)
     job = job.filled(chosen)
     build_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}], job.optimizer)  # fail before the slow part
 
@@ -124,18 +126,19 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
     if job.quant.learn_widths != "none":
         budget = job.steering.bitops_budget or bitops(model).item() / 1e9
         chosen |= {"bitops_budget": budget, "bitops_scaler": 10 / budget**2}
-    options = given | {name: value for name, value in chosen.items() if given[name] is None}
+    chosen = {name: value for name, value in chosen.items() if given[name] is None}
+    options = given | chosen
     run_folder.write_options(folder, options)
     run_folder.write_provenance(folder)
     state = {
         "options": options,
-        "chosen": {name: options[name] for name in chosen if given[name] is None},
+        "chosen": chosen,
         "fingerprint": training.fingerprint(),
         "labels": labels and identity(labels, training),
         "new_classifier": untrained and job.model.pretrained,
         "labelled": bool(validation.classes),
         "reference_is_float": reference is not None and not plan_of(reference),
-        "step": job.run.start_epoch * math.ceil(len(training) / options["batch_size"]),
+        "step": job.run.start_epoch * epoch_steps(len(training), options["batch_size"]),
         "seconds": 0.0,
         "epoch_seconds": 0.0,
         "scores": {},

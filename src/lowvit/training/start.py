@@ -1,6 +1,5 @@
 """The model that a run starts from."""
 
-import copy
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +19,7 @@ from lowvit.models.card import card_of
 from lowvit.models.classes import name_classes
 from lowvit.quant.convert import EDGE_ROLES, plan_of
 from lowvit.quant.options import QuantOptions
+from lowvit.quant.quantizer import outside_quantizers
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,13 @@ def open_start(options: ModelOptions, images: ImageSet, supervised: bool) -> tup
     is_name = timm.is_model(options.model)
     model = load_torch_model(options.model, options.img_size, options.pretrained and not (options.finetune and is_name))
     untrained = not options.pretrained or not card_of(model).classes
-    if options.num_classes not in (None, len(card_of(model).classes)):
+    resized = options.num_classes not in (None, len(card_of(model).classes))
+    if plan_of(model) and (resized or options.finetune):
+        raise LowvitError(
+            f"{options.model} is quantized, and its steps fit only its own weights. Give a float --model with "
+            f"{'--num-classes' if resized else '--finetune'}."
+        )
+    if resized:
         replace_classifier(model, name_classes(options.num_classes or 0, None)[0])
         untrained = True
     if options.finetune:
@@ -99,20 +105,14 @@ def nominal_widths(model: nn.Module) -> tuple[int | None, int | None]:
     return pairs.most_common(1)[0][0] if pairs else (None, None)
 
 
-def keeps_quantizers(model: nn.Module, quant: QuantOptions) -> bool:
-    """Whether ``model`` is already quantized as asked, so that training can go on from its own steps."""
-    if not plan_of(model):
-        return False
-    if not quant.active:
+def check_widths_given(model: nn.Module, quant: QuantOptions) -> None:
+    if plan_of(model) and not quant.active:
         widths = " ".join(f"--{s}bits {bits}" for s, bits in zip("wa", nominal_widths(model), strict=True) if bits)
         raise LowvitError(f"The model is quantized. Give {widths} to train it further, or other widths for new steps.")
-    return quant == QuantOptions(*nominal_widths(model))
 
 
 def without_quantizers(model: nn.Module) -> nn.Module:
     """A float model with the latent weights of ``model``."""
-    if not plan_of(model):
-        return copy.deepcopy(model)
     plain = build(card_of(model))
-    load_weights(plain, {key: t for key, t in model.state_dict().items() if "_quantizer." not in key}, "the model")
+    load_weights(plain, outside_quantizers(model.state_dict()), "the model")
     return plain

@@ -1,6 +1,5 @@
 """Run a job. A new run and a resumed one take the same path: both start from the checkpoint in the folder."""
 
-import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,7 +26,7 @@ from lowvit.training.job import Job
 from lowvit.training.loop import Loop
 from lowvit.training.objective import Objective
 from lowvit.training.optimizer import StepGradientScaler, build_optimizer, parameter_groups
-from lowvit.training.schedule import Schedule
+from lowvit.training.schedule import Schedule, epoch_steps
 from lowvit.training.setup import begin, check_batch, open_teachers
 from lowvit.training.start import with_dropout
 from lowvit.training.steering import Steering
@@ -87,7 +86,7 @@ def _continue(job: Job, training: ImageSet, validation: ImageSet) -> dict[str, A
     if state["scores"]:
         log.warning("Resuming at step %d.", state["step"])
 
-    schedule = Schedule(job.schedule, job.optimizer.lr or 0, math.ceil(len(training) / batch), job.run.seed)
+    schedule = Schedule(job.schedule, job.optimizer.lr or 0, epoch_steps(len(training), batch), job.run.seed)
     # Several crops of one image make a batch less varied, so the delicate start and end use one.
     order = Order(
         len(training),
@@ -109,8 +108,6 @@ def _continue(job: Job, training: ImageSet, validation: ImageSet) -> dict[str, A
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
     objective = Objective(model, teacher, reference, temperature, job.teaching.feature_weight or 0).to(device)
     judge = None if state["labelled"] else teacher if reference is None else reference
-    if judge is None and not state["labelled"]:
-        raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
 
     stepper = _stepper(job, objective, schedule, state["new_classifier"])
     loop = Loop(stepper, lambda scored: evaluate(scored, validation, job.data, judge), job.run, state)

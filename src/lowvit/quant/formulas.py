@@ -1,0 +1,60 @@
+"""GELU in plain arithmetic, for Inductor on the CPU, whose own version calls out of the loop for each exponential.
+
+It uses formula 7.1.28 of Abramowitz and Stegun's Handbook of Mathematical Functions: the normal distribution's tail
+is ``p(x)^-16 / 2`` for a polynomial ``p``, to within float32's rounding.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FOR_ERF = (1, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638)
+_P = [coefficient * 0.5 ** (power / 2) for power, coefficient in enumerate(_FOR_ERF)]
+_FAR = 12  # beyond it the tail is nothing, and its powers would be denormal numbers, which are slow
+
+
+def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    value = coefficients[-1] * x + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
+        value = value * x + coefficient
+    return value
+
+
+def _tail(size: Tensor) -> tuple[Tensor, Tensor]:
+    """The chance that a standard normal exceeds ``size``, and ``1 / p(size)``."""
+    power = inverse = _polynomial(_P, size).reciprocal()
+    for _ in range(4):
+        power = power * power
+    return 0.5 * power, inverse
+
+
+def gelu(x: Tensor) -> Tensor:
+    size = x.abs().clamp_max(_FAR)
+    return x.relu() - size * _tail(size)[0]
+
+
+def gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    size = x.abs().clamp_max(_FAR)
+    tail, inverse = _tail(size)
+    falls = _polynomial([16 * power * coefficient for power, coefficient in enumerate(_P)][1:], size) * inverse
+    left = tail * (1 - size * falls)  # the slope at -size
+    return grad * torch.where(x > 0, 1 - left, left)
+
+
+def with_quick_gelu(table: dict[Any, Callable]) -> dict[Any, Callable]:
+    """Inductor's table of decompositions, with these formulas for the exact GELU of float32 on the CPU."""
+
+    def choose(stock: Callable, quick: Callable) -> Callable:
+        def decomposition(*tensors: Tensor, approximate: str = "none") -> Tensor:
+            suits = approximate == "none" and all(t.is_cpu and t.dtype == torch.float32 for t in tensors)
+            return quick(*tensors) if suits else stock(*tensors, approximate=approximate)
+
+        return decomposition
+
+    quick: dict[Any, Callable] = {
+        torch.ops.aten.gelu.default: gelu,
+        torch.ops.aten.gelu_backward.default: gelu_backward,
+    }
+    return {**table, **{operator: choose(table[operator], formula) for operator, formula in quick.items()}}

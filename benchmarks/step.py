@@ -16,29 +16,39 @@ from rivals import with_brevitas, with_torchao
 
 import lowvit
 from lowvit import distributed
+from lowvit.quant.convert import blocks_of
 from lowvit.training.steering import Steering, SteeringOptions
 
-VARIANTS = "float float-compiled lowvit lowvit-reg lowvit-eager brevitas brevitas-compiled torchao torchao-compiled"
+VARIANTS = (
+    "float float-compiled lowvit lowvit-reg lowvit-token lowvit-eager "
+    "brevitas brevitas-compiled torchao torchao-compiled"
+)
 DEVICE = distributed.device()
 
 
-def synchronize():
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
+def timed(work, *args):
+    synchronize = torch.get_device_module(DEVICE).synchronize
+    synchronize()
+    start = time.perf_counter()
+    work(*args)
+    synchronize()
+    return time.perf_counter() - start
 
 
 class Variant:
     def __init__(self, name, stock, images, labels):
-        self.name, self.images, self.labels, self.times = name, images, labels, []
+        self.name, self.images, self.labels, self.times, self.overheads = name, images, labels, [], []
         model, family = copy.deepcopy(stock), name.partition("-")[0]
+        blocks = blocks_of(model).values()
         if family == "lowvit":
-            lowvit.quantize(model, 4, 4, calibration=images[:4], calib="ranges")
+            steps = "token" if name == "lowvit-token" else "auto"
+            lowvit.quantize(model, 4, 4, calibration=images[:4], calib="ranges", input_steps=steps)
         elif family != "float":
             {"brevitas": with_brevitas, "torchao": with_torchao}[family](model, 4, images[:4]).to(DEVICE)
-        if name in ("lowvit", "lowvit-reg", "float-compiled"):
+        if name in ("lowvit", "lowvit-reg", "lowvit-token"):
             lowvit.compile(model)
         elif name.endswith("-compiled"):
-            for block in model.blocks:
+            for block in blocks:
                 block.compile(dynamic=False)  # with graph breaks allowed
         self.model = model.train()
         self.optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
@@ -49,17 +59,13 @@ class Variant:
             return torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
 
     def step(self):
-        synchronize()
-        start = time.perf_counter()
-        self.loss().backward()
+        plain = timed(lambda: self.loss().backward())
+        extra = timed(self.steering.add_gradients, 0) if self.steering else 0
+        plain += timed(self.optimizer.step) + timed(self.optimizer.zero_grad)
         if self.steering:
-            self.steering.add_gradients(0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        if self.steering:
-            self.steering.after_update(0)
-        synchronize()
-        return time.perf_counter() - start
+            extra += timed(self.steering.after_update, 0)
+            self.overheads.append(100 * extra / plain)
+        return plain + extra
 
     def saved_mib(self):
         """Bytes kept for the backward pass, apart from parameters."""
@@ -125,6 +131,9 @@ def main():
             f"| {variant.saved_mib():.0f} | {variant.peak_mib():.0f} |",
             flush=True,
         )
+    for shares in (variant.overheads[1 : args.rounds + 1] for variant in variants if variant.steering):
+        spread = f"{min(shares):.1f}-{max(shares):.1f}"
+        print(f"The regulariser and tracking add {statistics.median(shares):.1f}% ({spread}) to their own step.")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,11 @@ def test_models_give_their_logits(name):
     assert model.card.classes == ("blue", "green", "red")
 
 
+def test_steps_for_each_token_give_their_logits():
+    model, expected = lowvit.load(V1 / "by-token.safetensors"), load_file(V1 / "by-token-expected.safetensors")
+    torch.testing.assert_close(model(images(4, 8)), expected["logits"], atol=1e-3, rtol=0)
+
+
 def test_a_run_resumes_on_its_label_store_and_reports(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "moved"))
     assert summary(Path("run"))["step"] == 2

@@ -30,7 +30,7 @@ def learning_rate(model: nn.Module, bits: int | None, random_weights: bool) -> f
     size = statistics.median(m.weight.std().item() for m in model.modules() if isinstance(m, nn.Linear))
     # Those moves add up over a layer's inputs, so the rate that suits a narrow model wrecks a wide one.
     width = statistics.median(m.in_features for m in model.modules() if isinstance(m, nn.Linear))
-    share = 1e-3 if bits is None else 4e-3 * 2 ** (4 - bits) * min(96 / width, 1)
+    share = 1e-3 if bits is None else 4e-3 * 3 ** (4 - max(bits, 2)) * min(96 / width, 1) ** 2
     return float(f"{size * share:.2g}")
 
 

@@ -1,0 +1,65 @@
+"""Train a Brevitas model on what `lowvit train` gets by default: its batches, teacher, loss and schedule.
+
+python benchmarks/train_brevitas.py --model MODEL --data DIR --bits 4 --epochs 1 --lr 1e-4 --out RUN
+"""
+
+import argparse
+import copy
+import math
+import time
+from pathlib import Path
+
+import torch
+from rivals import with_brevitas
+
+import lowvit
+from lowvit import distributed, files
+from lowvit.calibration.pipeline import CalibrationOptions
+from lowvit.data.batches import Reader, TrainingBatches, centre_batches
+from lowvit.data.crops import CropOptions
+from lowvit.data.order import Order
+from lowvit.data.sources import DataOptions, open_splits, relabel
+from lowvit.quant.compiling import keep_freed_memory
+from lowvit.quant.options import QuantOptions
+from lowvit.training import defaults
+from lowvit.training.evaluation import evaluate
+from lowvit.training.objective import Objective
+from lowvit.training.optimizer import OptimizerOptions, build_optimizer, parameter_groups
+from lowvit.training.schedule import Schedule, ScheduleOptions, epoch_steps
+from lowvit.training.steering import Steering, SteeringOptions
+from lowvit.training.stepper import Stepper
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, kind in {"model": str, "data": Path, "bits": int, "epochs": int, "lr": float, "out": Path}.items():
+        parser.add_argument(f"--{name}", type=kind, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    keep_freed_memory()
+    teacher, data = lowvit.load(args.model).to(distributed.device()), DataOptions(args.data)
+    preprocessing, batch = teacher.card.preprocessing, defaults.batch_size(teacher, 1)
+    training, validation = (relabel(images, teacher.card) for images in open_splits(data))
+    count = CalibrationOptions().images(QuantOptions(args.bits, args.bits), math.prod(preprocessing.size))
+    sample = torch.cat([x for x, _ in centre_batches(training.sample(count, args.seed), preprocessing, data)])
+    student = with_brevitas(copy.deepcopy(teacher), args.bits, sample)
+    scores = {"reference": evaluate(teacher, validation, data), "start": evaluate(student, validation, data)}
+
+    schedule = Schedule(ScheduleOptions(args.epochs), args.lr, epoch_steps(len(training), batch), args.seed)
+    options = OptimizerOptions(lr=args.lr)
+    optimizer = build_optimizer(parameter_groups(student, options, []), options)
+    objective = Objective(student.train(), teacher, teacher, 1.0, 1.0).to(distributed.device())
+    idle = Steering(student, SteeringOptions(), schedule.steps)  # it finds no lowvit quantizer to act on
+    stepper = Stepper(objective, optimizer, schedule, idle, None, None, 1, args.seed)
+    order = Order(len(training), batch, args.seed)
+    batches = TrainingBatches(Reader(training, data), order, CropOptions().for_images(training), preprocessing)
+    start = time.perf_counter()
+    for step in range(schedule.steps):
+        stepper(step, batches(step))
+    summary = {"step": schedule.steps, "steps": schedule.steps, "seconds": time.perf_counter() - start}
+    scores["last"] = evaluate(student, validation, data)
+    files.write_json(args.out / "summary.json", summary | {"scores": {k: s.brief() for k, s in scores.items()}})
+
+
+if __name__ == "__main__":
+    main()

@@ -59,6 +59,13 @@ def test_a_whole_model_has_the_same_gradients_on_both_paths(monkeypatch, options
     torch.testing.assert_close(*found, atol=2e-3, rtol=1e-3)
 
 
+def test_a_layers_output_may_be_changed_in_place():
+    layer = quantized().blocks[0].mlp.fc1
+    x = torch.randn(5, 16)
+    found = [torch.autograd.grad(act(layer(x)).sum(), layer.weight) for act in (torch.relu, torch.relu_)]
+    torch.testing.assert_close(*found)
+
+
 def test_steps_stay_positive_at_a_huge_rate():
     model = quantized()
     optimizer = torch.optim.Adam([q.log_gain for q in quantizers(model).values()], lr=1e4)

@@ -186,6 +186,15 @@ def test_a_run_goes_on_at_its_widths_or_steps_down_with_fresh_steps(train, quant
         train(model=quantized_run)
 
 
+def test_steps_for_each_token_train_analyze_and_export(train, tmp_path, data):
+    run = train(W4, "--input-steps token")
+    cli("analyze", run, "--data", data, "--write-config", tmp_path / "mixed.yaml")
+    cli("export", run, "--out", tmp_path / "m.onnx")
+    assert plan_of(lowvit.load(run))["blocks.0.mlp.fc2"].specs["input"].by_token
+    assert "blocks.0.mlp.fc2.input=a" in (tmp_path / "mixed.yaml").read_text()
+    assert summary(run)["scores"]["last"]["top1"] > 90
+
+
 def test_learned_widths_meet_the_budget_and_export(train, tmp_path, capsys):
     run = train("--wbits 4 --abits 4 --learn-widths head --bitops-budget 0.002 --epochs 3 --show-widths")
     assert "M BitOps" in capsys.readouterr().out

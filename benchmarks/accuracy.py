@@ -29,7 +29,13 @@ W2A2, W4A4 = "--wbits 2 --abits 2", "--wbits 4 --abits 4"
 # and the learning rates that each tries.
 CONTESTS = {
     "small-w4a4": (SMALL, SMALL_SLICE, 4, 3, {"lowvit": "5e-5 1.5e-4 4.5e-4", "brevitas": "5e-5 1.5e-4 4.5e-4"}),
-    "small-w2a2": (SMALL, SMALL_SLICE, 2, 3, {"lowvit": "2e-4 6e-4 1.8e-3 5.4e-3", "brevitas": "2e-4 6e-4 1.8e-3 5.4e-3"}),
+    "small-w2a2": (
+        SMALL,
+        SMALL_SLICE,
+        2,
+        3,
+        {"lowvit": "2e-4 6e-4 1.8e-3 5.4e-3", "brevitas": "2e-4 6e-4 1.8e-3 5.4e-3"},
+    ),
     "dinov2-w4a4": (DINO, DINO_SLICE, 4, 1, {"lowvit": "1e-6 3e-6 1e-5 3e-5", "brevitas": "3e-6 1e-5 3e-5 1e-4"}),
 }
 TRAINING_ABLATIONS = {

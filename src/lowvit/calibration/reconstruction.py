@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.importance import Importance, trust
+from lowvit.calibration.importance import Importance, trusted
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import quantizers
@@ -34,10 +34,14 @@ def reconstruct(
 ) -> Any:
     """``call`` is the block's arguments and output. Returns the new output; training that does not help is undone."""
     args, kwargs, output = call
-    weights = importance.tempered() * trust(output_tensor(output) - target)
+
+    def squares(result: Any, picked: Any = slice(None)) -> Tensor:
+        return ((output_tensor(result) - target[picked]).square() * importance.channels).mean(-1, keepdim=True)
+
+    weights, limit = importance.tempered(), trusted(squares(output))
 
     def loss(result: Any, picked: Any = slice(None)) -> Tensor:
-        return ((output_tensor(result) - target[picked]).square() * weights[picked] * importance.channels).mean()
+        return ((squares(result, picked) / limit).log1p() * weights[picked]).mean()
 
     start, start_loss = {key: value.clone() for key, value in block.state_dict().items()}, loss(output)
     groups = _groups(block)

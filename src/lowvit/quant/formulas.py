@@ -1,7 +1,7 @@
 """GELU in plain arithmetic, for Inductor on the CPU, whose own version calls out of the loop for each exponential.
 
-It uses formula 7.1.28 of Abramowitz and Stegun's Handbook of Mathematical Functions: the normal distribution's tail
-is ``p(x)^-16 / 2`` for a polynomial ``p``, to within float32's rounding.
+It uses Hastings's approximation of erf (1955): the normal distribution's tail is ``p(x)^-16 / 2`` for a polynomial
+``p``, to within float32's rounding.
 """
 
 from collections.abc import Callable, Sequence

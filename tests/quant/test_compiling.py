@@ -4,6 +4,8 @@ import pytest
 import torch
 from helpers import images, quantized, tiny
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import lowvit
 from lowvit.quant import compiling, formulas
@@ -27,6 +29,15 @@ def test_the_quick_gelu_is_as_exact_as_float32():
     value.sum().backward()
     torch.testing.assert_close(formulas.gelu(x), value.float(), atol=2e-6, rtol=0)
     torch.testing.assert_close(formulas.gelu_backward(torch.ones_like(x), x), exact.grad.float(), atol=2e-6, rtol=0)
+
+
+def test_inductor_takes_the_quick_gelu_for_lowvit_alone():
+    def operators():
+        return make_fx(lambda x: torch.nn.functional.gelu(x), select_decomp_table())(torch.ones(3)).code
+
+    with formulas.quick_gelu():
+        assert "erf" not in operators()
+    assert "erf" in operators()
 
 
 @pytest.fixture

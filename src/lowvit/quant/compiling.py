@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowvit.console import log
 from lowvit.quant.convert import blocks_of
-from lowvit.quant.formulas import with_quick_gelu
+from lowvit.quant.formulas import quick_gelu
 
 
 class _DropPath(nn.Module):
@@ -68,16 +68,11 @@ def keep_freed_memory() -> None:
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     """Inductor, free to recompute quantized values in the backward pass instead of saving them."""
     from torch._inductor.compile_fx import compile_fx  # takes a second to import
-    from torch._inductor.decomposition import select_decomp_table
 
     bans = ("ban_recompute_materialized_backward", "ban_recompute_used_far_apart", "ban_recompute_long_fusible_chains")
-    with torch._functorch.config.patch(dict.fromkeys(bans, False)):
-        return compile_fx(
-            graph,
-            inputs,
-            config_patches={"realize_opcount_threshold": 150},
-            decompositions=with_quick_gelu(select_decomp_table()),
-        )
+    with torch._functorch.config.patch(dict.fromkeys(bans, False)), quick_gelu():
+        # By default a chain as long as GELU's is written to memory halfway.
+        return compile_fx(graph, inputs, config_patches={"realize_opcount_threshold": 150})
 
 
 def compile(model: nn.Module) -> nn.Module:

@@ -4,7 +4,8 @@ It uses Hastings's approximation of erf (1955): the normal distribution's tail i
 ``p``, to within float32's rounding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,18 +44,24 @@ def gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * torch.where(x > 0, 1 - left, left)
 
 
-def with_quick_gelu(table: dict[Any, Callable]) -> dict[Any, Callable]:
-    """Inductor's table of decompositions, with these formulas for the exact GELU of float32 on the CPU."""
+def _where_suited(quick: Callable, stock: Callable) -> Callable:
+    def decomposition(*tensors: Tensor, approximate: str = "none") -> Tensor:
+        suits = approximate == "none" and all(t.is_cpu and t.dtype == torch.float32 for t in tensors)
+        return quick(*tensors) if suits else stock(*tensors, approximate=approximate)
 
-    def choose(stock: Callable, quick: Callable) -> Callable:
-        def decomposition(*tensors: Tensor, approximate: str = "none") -> Tensor:
-            suits = approximate == "none" and all(t.is_cpu and t.dtype == torch.float32 for t in tensors)
-            return quick(*tensors) if suits else stock(*tensors, approximate=approximate)
+    return decomposition
 
-        return decomposition
 
-    quick: dict[Any, Callable] = {
-        torch.ops.aten.gelu.default: gelu,
-        torch.ops.aten.gelu_backward.default: gelu_backward,
-    }
-    return {**table, **{operator: choose(table[operator], formula) for operator, formula in quick.items()}}
+@contextmanager
+def quick_gelu() -> Iterator[None]:
+    """Put these formulas in Inductor's own table. Handing it another table would turn its cache off."""
+    from torch._inductor.decomposition import select_decomp_table  # takes a second to import
+
+    table, aten = select_decomp_table(), torch.ops.aten
+    quick: dict[Any, Callable] = {aten.gelu.default: gelu, aten.gelu_backward.default: gelu_backward}
+    stock = {operator: table[operator] for operator in quick}
+    table.update({operator: _where_suited(quick[operator], stock[operator]) for operator in quick})
+    try:
+        yield
+    finally:
+        table.update(stock)

@@ -71,7 +71,7 @@ class Cropper:
 
 def _packed(pixels: np.ndarray) -> Tensor:
     """(1, 3, height, width) in channels-last memory, which torch's vectorised uint8 paths take."""
-    return torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
 
 
 def _pixels(packed: Tensor) -> np.ndarray:

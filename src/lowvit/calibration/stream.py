@@ -61,8 +61,8 @@ class FloatStream:
 
         def aim_at_stream(norm: nn.Module, args: tuple) -> None:
             """A branch should also undo the error that the residual stream already has."""
-            (writer, gain), stream = writers[norm], streams.pop(norms[norm], None)
-            if stream is not None and writer in self.outputs:
+            (writer, gain), stream = writers[norm], streams.pop(norms[norm])
+            if writer in self.outputs:
                 self.outputs[writer] += (stream - args[0]) / gain
 
         self._hooks.enter_context(hooked(norms, before=aim_at_stream))

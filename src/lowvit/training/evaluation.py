@@ -41,11 +41,11 @@ def evaluate(model: nn.Module, images: ImageSet, options: DataOptions, judge: nn
     def views(of: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
         return centre_batches(images, card_of(of).preprocessing, options, distributed.rank(), ranks, size)
 
-    judged = None if judge is None else (judge(x).argmax(1) for x, _ in views(judge))
+    judge_views = views(judge) if judge is not None and card_of(judge).preprocessing != card.preprocessing else None
     with evaluating(model.to(device)), bar("Evaluating", len(images), "images") as progress:
         for x, labels in views(model):
-            if judged is not None:
-                labels = next(judged)
+            if judge is not None:
+                labels = judge(x if judge_views is None else next(judge_views)[0]).argmax(1)
             logits = model(x).float()
             hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
             loss = (F.cross_entropy(logits, labels, reduction="none").nan_to_num(1e4).clamp_max(1e4) * _UNIT).round()

@@ -31,23 +31,27 @@ def saved_at(out):
     return (out / "last.safetensors").stat().st_mtime_ns if (out / "last.safetensors").exists() else 0
 
 
+def is_saving(out):
+    return any(out.glob(".last.safetensors.*.partial"))
+
+
 if __name__ == "__main__":
     whole, broken = Path(sys.argv[1], "whole"), Path(sys.argv[1], "broken")
     start(whole).join()
     random.seed(0)
-    inside, partial = 0, broken / ".last.safetensors.partial"
+    inside = 0
     for kill in range(KILLS):
         before, process = saved_at(broken), start(broken)
         while kill and saved_at(broken) == before and process.is_alive():  # let it make some progress
             time.sleep(0.001)
         time.sleep(random.uniform(0, 0.3))
-        while kill % 2 and not partial.exists() and process.is_alive():
+        while kill % 2 and not is_saving(broken) and process.is_alive():
             pass
         if not process.is_alive():
             sys.exit("The run ended before all kills. Give it more epochs.")
         process.kill()
         process.join()
-        inside += partial.exists()
+        inside += is_saving(broken)
     start(broken).join()
     a, b = (ModelFile.read(out / "last.safetensors").tensors for out in (whole, broken))
     identical = a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)

@@ -15,9 +15,10 @@ import psutil
 from PIL import Image
 
 from lowvit.data import store
-from lowvit.data.batches import Reader, TrainingBatches, prefetch
+from lowvit.data.batches import Reader, TrainingBatches
 from lowvit.data.images import scan
 from lowvit.data.order import Order
+from lowvit.data.prefetch import prefetch
 from lowvit.data.sources import DataOptions
 from lowvit.models.card import Preprocessing
 
@@ -34,11 +35,13 @@ def generate(root, count):
     images = scan(root / "train")
     fields = dict.fromkeys(field.name for field in dataclasses.fields(store.Manifest))
     fields |= {"num_classes": CLASSES, "label_type": "marginal_smoothing_k5", "crops": CROPS, "upright": True}
+    fields |= {"teacher": "", "teacher_digest": "", "classes": [], "temperature": 1.0, "version": store.VERSION}
     manifest = store.Manifest(**fields | {"images": len(images), "fingerprint": images.fingerprint()})
-    for shard in store.start(root / "labels", manifest):
+    manifest, shards = store.start(root / "labels", manifest, images)
+    for shard in shards:
         records = np.zeros((len(manifest.members(shard)), CROPS), manifest.codec.dtype)
         records["box"][..., 2:] = 65535
-        store.write_shard(root / "labels", shard, records)
+        store.Shard(root / "labels", manifest, shard).write(records)
 
 
 def private_mib(process):

@@ -15,7 +15,7 @@ import torch
 from rivals import with_brevitas, with_torchao
 
 import lowvit
-from lowvit import distributed
+from lowvit import devices
 from lowvit.quant.convert import blocks_of
 from lowvit.training.steering import Steering, SteeringOptions
 
@@ -23,7 +23,7 @@ VARIANTS = (
     "float float-compiled lowvit lowvit-reg lowvit-token lowvit-eager "
     "brevitas brevitas-compiled torchao torchao-compiled"
 )
-DEVICE = distributed.device()
+DEVICE = devices.current()
 
 
 def timed(work, *args):
@@ -55,7 +55,7 @@ class Variant:
         self.steering = Steering(model, SteeringOptions(reg=True), steps=1) if name == "lowvit-reg" else None
 
     def loss(self):
-        with torch.autocast("cuda", torch.bfloat16, enabled=DEVICE.type == "cuda"):
+        with devices.mixed_precision(DEVICE):
             return torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
 
     def step(self):

@@ -13,7 +13,7 @@ import torch
 from rivals import with_brevitas
 
 import lowvit
-from lowvit import distributed, files
+from lowvit import devices, files
 from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.data.batches import Reader, TrainingBatches, centre_batches
 from lowvit.data.crops import CropOptions
@@ -37,7 +37,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     keep_freed_memory()
-    teacher, data = lowvit.load(args.model).to(distributed.device()), DataOptions(args.data)
+    teacher, data = lowvit.load(args.model).to(devices.current()), DataOptions(args.data)
     preprocessing, batch = teacher.card.preprocessing, defaults.batch_size(teacher, 1)
     training, validation = (relabel(images, teacher.card) for images in open_splits(data))
     count = CalibrationOptions().images(QuantOptions(args.bits, args.bits), math.prod(preprocessing.size))
@@ -48,7 +48,7 @@ def main():
     schedule = Schedule(ScheduleOptions(args.epochs), args.lr, epoch_steps(len(training), batch), args.seed)
     options = OptimizerOptions(lr=args.lr)
     optimizer = build_optimizer(parameter_groups(student, options, []), options)
-    objective = Objective(student.train(), teacher, teacher, 1.0, 1.0).to(distributed.device())
+    objective = Objective(student.train(), teacher, teacher, 1.0, 1.0).to(devices.current())
     idle = Steering(student, SteeringOptions(), schedule.steps)  # it finds no lowvit quantizer to act on
     stepper = Stepper(objective, optimizer, schedule, idle, None, None, 1, args.seed)
     order = Order(len(training), batch, args.seed)

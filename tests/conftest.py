@@ -1,8 +1,10 @@
 import os
+import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+if sys.platform != "win32":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
 import hypothesis
 import pytest

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lowvit.quant.compiling import compile
 
 __all__ = ["LowvitError", "compile", "export_onnx", "load", "quantize", "save"]
+__version__ = "0.1.0"
 
 # Imported on first use, because importing torch would make `lowvit --help` take seconds.
 _HOMES = {

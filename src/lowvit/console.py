@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -12,6 +13,30 @@ T = TypeVar("T")
 
 # Notices are logged as warnings, so that a program that never set up logging still shows them.
 log = logging.getLogger("lowvit")
+
+
+class Unfailing:
+    """Stands in for standard error. A closed terminal or pipe then loses notices, and not the work."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            silence(self._stream)
+        return len(text)
+
+
+def silence(stream: TextIO) -> None:
+    """Send ``stream`` nowhere, with whatever it still holds: Python would fail on that when it exits."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class StderrHandler(logging.Handler):

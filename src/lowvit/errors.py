@@ -14,12 +14,13 @@ def flag(field: str) -> str:
 
 
 def check_range(options: object, low: float, high: float = math.inf, *, fields: str) -> None:
-    """Check that each of the space-separated ``fields`` is unset, or finite and within ``low..high``."""
+    """Check that each of the space-separated ``fields`` is unset, or holds finite numbers within ``low..high``."""
     for field in fields.split():
-        value = getattr(options, field)
-        if value is not None and not (low <= value <= high and math.isfinite(value)):
-            bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-            raise LowvitError(f"{flag(field)} must be {bounds}, not {value}.")
+        given = getattr(options, field)
+        for value in given if isinstance(given, tuple) else [given]:
+            if value is not None and not (low <= value <= high and math.isfinite(value)):
+                bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+                raise LowvitError(f"{flag(field)} must be {bounds}, not {value}.")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

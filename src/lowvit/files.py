@@ -2,13 +2,17 @@
 
 import argparse
 import json
+import mmap
 import os
 import pickle
+import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import safetensors
 import torch
@@ -16,11 +20,13 @@ from filelock import FileLock, Timeout
 
 from lowvit.errors import LowvitError, first_line
 
+T = TypeVar("T")
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which replaces ``path`` only if the block succeeds."""
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")  # another writer has its own
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -37,15 +43,32 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Hold ``folder`` against other processes. The system lets go when the holder dies."""
+def exclusive(folder: Path, *own: str) -> Iterator[None]:
+    """Hold ``folder`` against other processes. The system lets go when the holder dies.
+
+    ``own`` starts the names of the files that only the holder writes. What a killed holder left of those is removed.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise LowvitError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
     with held:
+        for prefix in own:
+            for scratch in folder.glob(f".{prefix}*.partial"):
+                scratch.unlink()
         yield
+
+
+def check_replaceable(path: Path, kind: str, mark: bytes) -> None:
+    """Fail if writing ``path`` would destroy anything but an earlier output of ``kind``, known by a regex."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    if path.is_file():
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if re.search(mark, content) is not None:
+                return
+    raise LowvitError(f"{path} exists and is not {kind}, so lowvit will not replace it. Choose another name.")
 
 
 def is_vacant(folder: Path) -> bool:
@@ -62,16 +85,33 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
-def read_json(path: Path) -> Any:
+@contextmanager
+def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
+    """Blame the file for these errors, and for those of reading and parsing."""
+    blamed: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *errors)
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        yield
+    except blamed as error:
         raise LowvitError(f"Could not read {path}: {first_line(error)}. Restore or download the file.") from error
 
 
-def check_version(path: Path, found: object, supported: int) -> None:
-    if found != supported:
-        raise LowvitError(f"{path} has format version {found}, and this lowvit reads {supported}. Upgrade lowvit.")
+def typed(path: Path, value: Any, kind: type[T]) -> T:
+    """``value``, which was read from ``path``, as a ``kind`` whose every part has the declared type."""
+    with reading(path, msgspec.ValidationError):
+        return msgspec.convert(value, kind)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return typed(path, json.loads(path.read_bytes()), dict[str, Any])
+
+
+def check_version(path: Path, found: object, newest: int) -> int:
+    if type(found) is not int or found < 1:
+        raise LowvitError(f"Could not read {path}: it has no format version. Restore or download the file.")
+    if found > newest:
+        raise LowvitError(f"{path} has format version {found}, and this lowvit reads up to {newest}. Upgrade lowvit.")
+    return found
 
 
 def load_torch(path: Path) -> Any:
@@ -86,7 +126,7 @@ def load_torch(path: Path) -> Any:
         raise LowvitError(
             f"{path} is damaged, or holds Python objects that lowvit will not unpickle. Save its tensors alone."
         ) from error
-    except (OSError, RuntimeError, EOFError, LookupError) as error:
+    except Exception as error:  # a damaged pickle can raise anything
         raise LowvitError(f"Could not read {path}: {first_line(error)}. Restore or download the file.") from error
 
 
@@ -96,12 +136,9 @@ def is_safetensors(path: Path) -> bool:
 
 
 def load_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            # Copied out of the mapped file, which a later save may replace.
-            return {key: file.get_tensor(key).clone() for key in file.offset_keys()}, file.metadata() or {}
-    except (OSError, safetensors.SafetensorError) as error:
-        raise LowvitError(f"Could not read {path}: {first_line(error)}. Restore or download the file.") from error
+    with reading(path, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+        # Copied out of the mapped file, which a later save may replace.
+        return {key: file.get_tensor(key).clone() for key in file.offset_keys()}, file.metadata() or {}
 
 
 def load_tensors(path: Path) -> Any:

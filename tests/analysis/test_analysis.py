@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from lowvit.analysis.allocation import Allocator
 from lowvit.analysis.distributions import describe
 from lowvit.analysis.sensitivity import Probe, list_parts
 from lowvit.quant.bitops import bitops, stored_bytes
+from lowvit.quant.convert import plan_of
 from lowvit.quant.quantizer import Quantizer, Spec
 
 
@@ -66,6 +68,32 @@ def test_the_written_config_trains_within_its_budget(quantized_run, data, tmp_pa
     )
     with pytest.raises(LowvitError, match="Raise"):
         cli("analyze", run, "--data", data, flag.split()[0], "1e-6 --write-config", tmp_path / "widths.yaml")
+
+
+def test_the_default_budget_is_what_learned_widths_use(train, data, tmp_path):
+    run = train("--wbits 6 --abits 6 --learn-widths head --bitops-budget 0.002 --calib ranges")
+    cli("analyze", run, "--images 4 --data", data, "--write-config", tmp_path / "widths.yaml")
+    mixed = train("--epochs 0 --config", tmp_path / "widths.yaml", out="mixed")
+    assert 0.95 < bitops(lowvit.load(mixed)) / bitops(lowvit.load(run)) <= 1
+
+
+def test_the_written_config_changes_only_the_widths(train, data, tmp_path, caplog):
+    options = "--weight-steps tensor --attention-steps tensor --input-steps token --offsets all --softmax plain"
+    run = train("--wbits 4 --abits 4 --epochs 0 --calib ranges --no-rotate --img-size 24 --exclude head", options)
+    cli("analyze", run, "--images 4 --data", data, "--write-config", tmp_path / "widths.yaml")
+    mixed = train("--epochs 0 --config", tmp_path / "widths.yaml", out="mixed")
+    first, second = (
+        [
+            replace(p, specs={op: replace(s, bits=8) for op, s in p.specs.items()})
+            for p in plan_of(lowvit.load(r)).values()
+        ]
+        for r in (run, mixed)
+    )
+    assert first == second and "kept the quantizers" not in caplog.text
+    assert {"rotate: false", "calib: ranges"} < set((mixed / "config.yaml").read_text().splitlines())
+    further = train("--wbits 4 --abits 4 --epochs 0", model=run, out="further")
+    cli("analyze", further, "--images 4 --data", data, "--write-config", tmp_path / "widths.yaml")
+    assert "kept the quantizers" in caplog.text
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path, train, quantized_run):

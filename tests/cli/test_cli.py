@@ -17,6 +17,7 @@ from lowvit.cli.main import _COMMANDS, main
 from lowvit.quant.convert import plan_of
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
+ALIAS_CHAIN = "exclude: [&a0 [x], " + ", ".join(f"&a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(10)) + "]"
 
 
 def test_help_does_not_import_torch():
@@ -73,7 +74,15 @@ def test_yaml_as_people_write_it(tmp_path, train):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("epocs: 2", "Did you mean epochs"), ("lr: 1\nlr: 2", "set twice"), ("- a", "option: value")]
+    ("text", "message"),
+    [
+        ("epocs: 2", "Did you mean epochs"),
+        ("lr: 1\nlr: 2", "set twice"),
+        ("- a", "option: value"),
+        pytest.param(ALIAS_CHAIN, "nests lists", id="aliases"),
+        pytest.param("exclude: " + "[" * 1000, "Could not read", id="depth"),
+        pytest.param("#" * 2**18 + "\n", "larger than 256 KiB", id="size"),
+    ],
 )
 def test_bad_yaml_is_explained(tmp_path, train, text, message):
     (tmp_path / "c.yaml").write_text(text)
@@ -147,6 +156,12 @@ def test_the_originals_training_line_translates():
 def test_each_original_flag_reaches_the_command(change):
     base = "--data D --save_checkpoint_path O --wbits 4 --abits 4 --softlabel_path L --sched multistep"
     assert vvtq.translate(vvtq.parse(base.split()), 1) != vvtq.translate(vvtq.parse(f"{base} {change}".split()), 1)
+
+
+@pytest.mark.parametrize(("width", "unused"), [("--wbits", "--softmax"), ("--abits", "--weight-steps")])
+def test_one_width_translates_without_the_other_sides_options(width, unused):
+    command = vvtq.translate(vvtq.parse(f"--data D --save_checkpoint_path O {width} 4".split()), 1)
+    assert {"--softmax", "--weight-steps"} - set(command) == {unused}
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,13 @@
 import shutil
 import zipfile
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
 import torch
 from helpers import cli, same, tiny, weights, write_images
+from hypothesis import given
+from hypothesis import strategies as st
 
 import lowvit
 from lowvit import LowvitError
@@ -54,6 +57,31 @@ def test_replayed_crops_give_back_the_teachers_probabilities(data, model_file, t
         batch.targets, (teacher(Normalize(preprocessing)(batch.images)) / 2).softmax(1), atol=1e-3, rtol=0
     )
     assert len(batch.images.unique(dim=0)) == 12
+
+
+@given(st.integers(1, 30), st.sampled_from([1, 2, 4]), st.integers(0, 9), st.integers(0, 9))
+def test_each_visit_knows_how_many_crops_came_before(images, crops, first, last):
+    order, taken = Order(images, 8, 3, crops, range(first, last)), Counter()
+    for step in range(15):
+        for image, visit in order.share(step, 0, 1):
+            assert order.crops_before(image, visit) == taken[image]
+            taken[image] += order.crops_at(step)
+
+
+@pytest.mark.parametrize(
+    "options", ["--epochs 4", "--epochs 4 --num-crops 2", "--epochs 4 --num-crops 2 --warmup-epochs 1"]
+)
+def test_every_stored_crop_is_used_before_any_repeats(train, labels, monkeypatch, options):
+    real, used = TrainingBatches._stored_crops, defaultdict(list)
+
+    def watched(self, stored, index, *rest):
+        used[index] += (picked := real(self, stored, index, *rest)).tolist()
+        return picked
+
+    monkeypatch.setattr(TrainingBatches, "_stored_crops", watched)
+    train(options, "--labels", labels)
+    assert sum(map(len, used.values())) == 4 * 48
+    assert all(len(set(crops)) == min(len(crops), 4) for crops in used.values())
 
 
 def test_an_interrupted_job_continues_to_the_same_store(data, model_file, labels, tmp_path, train):

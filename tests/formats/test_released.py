@@ -38,6 +38,6 @@ def test_a_run_resumes_on_its_label_store_and_reports(tmp_path, monkeypatch):
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
     file = ModelFile.read(V1 / "packed.safetensors")
-    write_file(tmp_path / "later", file.header | {"version": 2}, file.tensors)
+    write_file(tmp_path / "later", file.header | {"version": 3}, file.tensors)
     with pytest.raises(LowvitError, match="Upgrade lowvit"):
         lowvit.load(tmp_path / "later")

@@ -1,22 +1,28 @@
 import copy
+import sys
 
 import pytest
 import torch
-from helpers import images, quantized, tiny
+from helpers import images, quantized, same, summary, tiny
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils.checkpoint import checkpoint
 
 import lowvit
-from lowvit.quant import compiling, formulas
+from lowvit import LowvitError
+from lowvit.quant import compiling, formulas, layers
+from lowvit.quant.compile_check import differences
 
 
 def _gradients(model, x):
+    torch.manual_seed(0)  # for dropout
     return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
 
 
 def test_inductor_gives_the_eager_gradients():
-    model = quantized(offsets="all", input_steps="token").train()
+    model = quantized(model=tiny(proj_drop_rate=0.1), offsets="all", input_steps="token").train()
     compiled = lowvit.compile(copy.deepcopy(model))
     assert compiled.state_dict().keys() == model.state_dict().keys()
     torch.testing.assert_close(_gradients(compiled, images(4)), _gradients(model, images(4)), atol=2e-3, rtol=1e-3)
@@ -66,16 +72,126 @@ def test_a_short_batch_is_not_compiled_again(counter):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        ({"architecture": "swin_tiny_patch4_window7_224"}, {}),
+        ({"architecture": "swin_tiny_patch4_window7_224", "drop_path_rate": 0.0}, {}),
         ({"architecture": "sret_t", "side": 32, "width": 8}, {}),
+        ({}, {"offsets": "all"}),
         ({}, {"learn_widths": "head", "softmax": "plain"}),
         ({}, {"wbits": 1, "abits": 1}),
     ],
 )
-def test_no_block_breaks_its_graph(counter, model, options):
-    model = lowvit.compile(quantized(model=tiny(**model), **options).train())
-    model(images(2, model.card.preprocessing.size[0])).sum().backward()
-    assert counter.frame_count and all(parameter.grad is not None for parameter in model.parameters())
+def test_each_block_is_one_graph_with_the_eager_gradients(counter, monkeypatch, model, options):
+    monkeypatch.setattr(layers, "INT8_IS_FAST", False)  # as on a GPU
+    model = quantized(model=tiny(**model), **options).train()
+    x, compiled = images(2, model.card.preprocessing.size[0]), lowvit.compile(copy.deepcopy(model))
+    torch.testing.assert_close(_gradients(compiled, x), _gradients(model, x), atol=2e-3, rtol=1e-3)
+    assert counter.frame_count
+
+
+@pytest.fixture
+def fault(monkeypatch):
+    """Compiles to eager mode, and passes the block's output or one parameter's gradient through a function."""
+
+    def compile_with(name, spoil):
+        def compile(block, **_):
+            def compiled(x):
+                if name == "output":
+                    return spoil(block._call_impl(x))
+                spoiled = block.get_parameter(name).clone()
+                if spoiled.requires_grad:
+                    spoiled.register_hook(spoil)
+                with _reparametrize_module(block, {name: spoiled}):
+                    return block._call_impl(x)
+
+            vars(block)["_compiled_call_impl"] = compiled
+
+        monkeypatch.setattr(torch.nn.Module, "compile", compile)
+
+    return compile_with
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "bf16"),
+    [
+        ("attn.qkv.weight", torch.zeros_like, False),
+        ("attn.qkv.weight", torch.zeros_like, True),
+        ("norm2.bias", lambda grad: 1.2 * grad, False),
+        ("mlp.fc2.weight", lambda grad: grad * torch.nan, True),
+        ("attn.sdpa.softmax_quantizer.log_gain", torch.zeros_like, False),
+        ("output", lambda y: y.flip(1), True),
+    ],
+)
+def test_a_wrong_graph_stops_the_first_step(fault, name, spoil, bf16):
+    fault(name, spoil)
+    model = lowvit.compile(quantized().train())
+    with torch.autocast("cpu", enabled=bf16), pytest.raises(LowvitError, match=f"blocks.0 differs .* {name}"):
+        model(images(8))
+
+
+def test_a_run_with_a_wrong_graph_can_go_on_eagerly(fault, train):
+    fault("mlp.fc1.weight", torch.zeros_like)
+    with pytest.raises(LowvitError, match="add --resume auto --no-compile"):
+        train("--wbits 4 --abits 4 --compile")
+    assert summary(train("--wbits 4 --abits 4 --resume auto --no-compile"))["step"] == 6
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_rounding_noise_is_not_taken_for_a_fault(bits, bf16):
+    noise, block = 2**-10 if bf16 else 1e-6, quantized(bits, bits).blocks[1]
+    with torch.autocast("cpu", enabled=bf16):
+        for seed in range(10):
+            x = torch.randn(8, 17, 16, generator=torch.Generator().manual_seed(seed)).requires_grad_()
+            assert differences(block, x, lambda x: block(x * (1 + noise * torch.randn_like(x))), block) == []
+
+
+def test_the_check_leaves_no_trace(fault):
+    fault("output", lambda y: y)
+    model = quantized(model=tiny(proj_drop_rate=0.2).train())
+    model.blocks[0].ls1 = torch.nn.BatchNorm1d(17)
+    compiled = lowvit.compile(copy.deepcopy(model))
+    assert all(map(torch.equal, _gradients(compiled, images(4)), _gradients(model, images(4))))
+    assert same(compiled.state_dict(), model.state_dict()) and all(p.grad is None for p in compiled.parameters())
+
+
+def test_a_compiled_model_still_takes_checkpointing_ddp_and_export(counter, tmp_path):
+    model = quantized(model=tiny(embed_dim=320)).train()  # large enough for DDP to cut its graph
+    compiled, expected = lowvit.compile(copy.deepcopy(model)), _gradients(model, images(4))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(compiled)
+        checkpoint(wrapped, images(4), use_reentrant=False).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close([p.grad for p in compiled.parameters()], expected, atol=2e-3, rtol=1e-3)
+    lowvit.export_onnx(compiled, tmp_path / "m.onnx")
+    assert counter.frame_count == 1
+
+
+def test_a_compiler_that_fails_gives_one_line(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("Python.h: No such file or directory\nand much more")
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(compiling, "_inductor", broken)
+    with pytest.raises(
+        LowvitError, match=r"could not compile blocks\.0: .*Python\.h: No such file or directory\. Train"
+    ):
+        lowvit.compile(quantized().train())(images(2))
+
+
+def test_a_gpu_needs_triton_and_a_c_compiler_and_no_cpp_one(monkeypatch):
+    gpu, capability = torch.device("cuda"), (8, 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(compiling, "find_spec", lambda name: True)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("CC", sys.executable)
+    assert compiling.obstacle(gpu) is None
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "needs a C compiler" in compiling.obstacle(gpu)
+    monkeypatch.setattr(compiling, "find_spec", lambda name: None)
+    assert "triton package" in compiling.obstacle(gpu)
+    capability = 6, 1
+    assert "too old" in compiling.obstacle(gpu)
 
 
 def test_without_a_compiler_it_says_so_and_runs(monkeypatch, caplog):

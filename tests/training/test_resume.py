@@ -1,21 +1,17 @@
-import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import cli, same, summary, weights, write_images
+from helpers import cli, same, summary, tiny, weights, write_images
 
+import lowvit
 from lowvit import LowvitError, files
 from lowvit.formats.checkpoint import ModelFile
-from lowvit.training.loop import Interrupted
-from lowvit.training.run_folder import read_metrics
+from lowvit.signals import Stopped
+from lowvit.training.metrics import read_metrics
+from lowvit.training.steering import Steering
 from lowvit.training.stepper import Stepper
 
 EVERYTHING = (
@@ -54,9 +50,9 @@ def test_a_broken_run_ends_bit_identical_whatever_its_workers(train, labels, mon
         _at_step(monkeypatch, step, _crash)
         with pytest.raises(Crash):
             train(EVERYTHING, f"--workers {workers} --labels", labels)
-    for step, number in (26, signal.SIGTERM), (28, signal.SIGINT):
+    for step, number in (26, signal.SIGTERM), (28, signal.SIGINT), (32, signal.SIGHUP):
         _at_step(monkeypatch, step, lambda number=number: signal.raise_signal(number))
-        with pytest.raises(Interrupted, match=f"saved at step {step + 1} of 36"):
+        with pytest.raises(Stopped, match=f"saved at step {step + 1} of 36"):
             train(EVERYTHING, "--labels", labels)
     broken = train(EVERYTHING, "--labels", labels)
     assert same(_tensors(whole), _tensors(broken)) and same(weights(whole), weights(broken))
@@ -66,16 +62,11 @@ def test_a_broken_run_ends_bit_identical_whatever_its_workers(train, labels, mon
 
 
 def test_a_full_disk_leaves_the_checkpoint_whole(train, tmp_path, monkeypatch):
-    def fill_disk():
-        real = Path.write_bytes
+    def no_space(descriptor):
+        os.ftruncate(descriptor, 100)
+        raise OSError(28, "No space left on device")
 
-        def write(path, content):
-            real(path, content[:100])
-            raise OSError(28, "No space left on device")
-
-        monkeypatch.setattr(Path, "write_bytes", write)
-
-    _at_step(monkeypatch, 2, fill_disk)
+    _at_step(monkeypatch, 2, lambda: monkeypatch.setattr(os, "fsync", no_space))
     with pytest.raises(LowvitError, match="No space left"):
         train("--save-every 16")
     assert ModelFile.read(tmp_path / "run/last.safetensors").state()["step"] == 2
@@ -99,99 +90,102 @@ def test_a_run_is_never_overwritten_or_continued_as_another(train, data, tmp_pat
         train(out="data")
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def _saved_step(run):
+    return ModelFile.read(run / "last.safetensors").state()["step"]
 
 
-def _torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def test_any_crash_between_updates_keeps_the_steps_before_it(train, tmp_path, monkeypatch):
+    _at_step(monkeypatch, 4, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("--resume auto")
+    assert _saved_step(tmp_path / "run") == 4
+    # One inside an update leaves weights that belong to no step.
+    _at_step(monkeypatch, 5, lambda: monkeypatch.setattr(Steering, "after_update", lambda *_: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        train("--resume auto")
+    assert _saved_step(tmp_path / "run") == 4
 
 
-RANK_SCRIPT = """
-import os, sys, json, torch
-from lowvit import distributed
-from lowvit.cli.main import run
-from lowvit.training.stepper import Stepper
+@pytest.mark.parametrize("mishap", [Crash, Stopped])
+@pytest.mark.parametrize("epoch", [1, 3])
+def test_an_epoch_is_saved_before_its_validation_which_stops_at_once(train, tmp_path, monkeypatch, mishap, epoch):
+    options = "--epochs 3 --sched plateau --patience-epochs 0 --keep-every 1 --resume auto"
+    whole, went_on = train(options, out="whole"), []
 
-real, folder = Stepper.__call__, sys.argv[1]
+    def evaluate(*_):
+        _crash() if mishap is Crash else signal.raise_signal(signal.SIGINT)
+        went_on.append(True)
 
-def step(self, number, batch):
-    may_restart = os.environ["TORCHELASTIC_RESTART_COUNT"] < os.environ["TORCHELASTIC_MAX_RESTARTS"]
-    if number == 3 and os.environ["RANK"] == "1" and may_restart:
-        os.kill(os.getpid(), 9)
-    result = real(self, number, batch)
-    torch.save(self.model.state_dict(), f"{folder}/rank{os.environ['RANK']}.pt")
-    return result
-
-Stepper.__call__ = step
-with distributed.joined():
-    for command in json.loads(sys.argv[2]):
-        run(command)
-"""
+    with monkeypatch.context() as patch, pytest.raises(mishap):
+        _at_step(patch, 6 * epoch - 1, lambda: patch.setattr("lowvit.training.train.evaluate", evaluate))
+        train(options)
+    assert _saved_step(tmp_path / "run") == 6 * epoch and not went_on
+    broken = train(options)
+    assert same(_tensors(whole), _tensors(broken)) and summary(whole)["scores"] == summary(broken)["scores"]
+    assert [row["step"] for row in read_metrics(broken) if row["kind"] == "validation"] == [0, 6, 12, 18]
+    assert len(list(broken.glob("epoch-*"))) == 3
 
 
-def _script(tmp_path, *commands):
-    (tmp_path / "rank.py").write_text(RANK_SCRIPT)
-    return tmp_path / "rank.py", tmp_path, json.dumps([list(map(str, command)) for command in commands])
+def _stop_at(step, train, monkeypatch, *words, **settings):
+    _at_step(monkeypatch, step - 1, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Stopped):
+        train(*words, **settings)
 
 
-def test_two_nodes_match_one_process(train, data, model_file, labels, tmp_path, capsys):
-    # One step of plain SGD moves each parameter by its gradient.
-    options = "--wbits 4 --abits 4 --opt sgd --lr 0.1 --step-lr 0.1 --epochs 1 --batch-size 48"
-    script = _script(
-        tmp_path,
-        ["train", "--model", model_file, "--data", data, "--out", tmp_path / "two", *options.split()],
-        ["label", "--teacher", model_file, "--data", data, "--out", tmp_path / "labels", "--min-area", 0.3],
-        ["eval", tmp_path / "two", "--data", write_images(tmp_path / "odd", 601), "--json"],
+def test_a_copied_or_moved_run_continues_where_its_config_is(train, tmp_path, monkeypatch):
+    _stop_at(3, train, monkeypatch, out="a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    cli("train --resume auto --config", tmp_path / "b/config.yaml")
+    assert [_saved_step(tmp_path / name) for name in "ab"] == [3, 6]
+    (tmp_path / "deep").mkdir()
+    monkeypatch.chdir((tmp_path / "a").rename(tmp_path / "deep/c"))
+    cli("train --resume must --config config.yaml")
+    assert same(_tensors(Path()), _tensors(tmp_path / "b")) and not (tmp_path / "a").exists()
+
+
+@pytest.mark.parametrize("source", ["--teacher teacher.safetensors", "--labels labels"])
+def test_a_moved_project_continues(data, model_file, labels, tmp_path, monkeypatch, source):
+    shutil.copytree(data, tmp_path / "old/photos")
+    shutil.copytree(labels, tmp_path / "old/labels")
+    for name in "model", "teacher":
+        shutil.copy(model_file, tmp_path / f"old/{name}.safetensors")
+    monkeypatch.chdir(tmp_path / "old")
+    line = (
+        f"train --model model.safetensors {source} --data photos --batch-size 8 --epochs 1 --out runs/a --resume auto"
     )
-    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    nodes = [_torchrun("--nnodes=2", f"--node-rank={rank}", *address, *script) for rank in (0, 1)]
-    outputs = [node.communicate(timeout=200)[0] for node in nodes]
-    assert [node.returncode for node in nodes] == [0, 0], outputs
-    assert same(*(torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1)))
-    torch.testing.assert_close(weights(train(options) / "last.safetensors"), weights(tmp_path / "two/last.safetensors"))
-    assert all(path.read_bytes() == (tmp_path / "labels" / path.name).read_bytes() for path in labels.glob("s*"))
-    assert (tmp_path / "two/log-rank1.txt").exists()
-    capsys.readouterr()
-    cli("eval --json", tmp_path / "two", "--data", tmp_path / "odd")
-    assert capsys.readouterr().out in outputs[0]
+    _stop_at(2, cli, monkeypatch, line)
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    _stop_at(4, cli, monkeypatch, "train --config runs/a/config.yaml --resume auto")
+    with pytest.raises(LowvitError, match="--model was"):
+        cli(line.replace("model.safetensors", "teacher.safetensors"))
+    cli(line)
+    assert _saved_step(Path("runs/a")) == 6 and not (tmp_path / "old").exists()
 
 
-def test_a_dead_rank_ends_the_job_and_a_restart_continues_it(train, data, model_file, tmp_path):
-    options = "--opt sgd --lr 0.01 --epochs 1 --batch-size 8 --save-every 16 --resume auto"
-    script = _script(
-        tmp_path, ["train", "--model", model_file, "--data", data, "--out", tmp_path / "two", *options.split()]
-    )
-    job = _torchrun("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1", *script)
-    output = job.communicate(timeout=200)[0]
-    assert job.returncode == 0, output
-    assert "Resuming at step 2" in (tmp_path / "two/log-rank0.txt").read_text()
-    torch.testing.assert_close(weights(train(options) / "last.safetensors"), weights(tmp_path / "two/last.safetensors"))
+def test_other_validation_images_or_another_teacher_are_refused(train, data, model_file, tmp_path, monkeypatch):
+    photos, teacher = shutil.copytree(data, tmp_path / "photos"), shutil.copy(model_file, tmp_path / "teacher")
+    _stop_at(3, train, monkeypatch, "--teacher", teacher, data=photos)
+    lowvit.save(tiny(), teacher)
+    with pytest.raises(LowvitError, match="is not the model that"):
+        train("--resume auto --teacher", teacher, data=photos)
+    write_images(photos / "val", 21, seed=9)
+    with pytest.raises(LowvitError, match="validation images have changed"):
+        train("--resume auto --teacher", model_file, data=photos)
+    (tmp_path / "run/images.npz").write_bytes(b"PK")
+    with pytest.raises(LowvitError, match="validation images have changed"):
+        train("--resume auto --teacher", model_file, data=photos)
+    assert summary(train("--resume auto --teacher", model_file))["step"] == 6
 
 
-def test_local_ranks_save_on_sigterm_and_one_rank_resumes(train, data, model_file, tmp_path):
-    options, run = "--epochs 40 --batch-size 8 --resume auto", tmp_path / "run"
-    command = [
-        sys.executable,
-        "-m",
-        "lowvit",
-        "train",
-        "--nproc",
-        "2",
-        "--model",
-        model_file,
-        "--data",
-        data,
-        "--out",
-        run,
-    ]
-    job = subprocess.Popen([*command, *options.split()], stderr=subprocess.PIPE, text=True)
-    while job.poll() is None and len(read_metrics(run)) < 3:
-        time.sleep(0.01)
-    os.kill(job.pid, signal.SIGTERM)
-    errors = job.communicate(timeout=100)[1]
-    assert job.returncode == 143 and "Stopped and saved" in errors and "Traceback" not in errors, errors
-    assert summary(train(options))["step"] == 240
+def test_a_damaged_log_never_blocks_a_resume(train, tmp_path, monkeypatch):
+    _stop_at(3, train, monkeypatch, "--log-every 8")
+    first, *rest = (tmp_path / "run/metrics.jsonl").read_bytes().splitlines(keepends=True)
+    junk = [first[:30] + rest[0], b"\0\xff\0\n", b"[1]\n", b'{"kind": "train", "step": "2", "epoch": 0}\n', b"[" * 9999]
+    (tmp_path / "run/metrics.jsonl").write_bytes(b"".join([*rest, *junk]))
+    (tmp_path / "run/summary.json").write_text("[]")
+    shutil.rmtree(tmp_path / "run/tensorboard")
+    (tmp_path / "run/tensorboard").touch()
+    (tmp_path / "run/.last.safetensors.0123.partial").touch()
+    run = train("--resume must --log-every 8")
+    assert [row["step"] for row in read_metrics(run)] == [1, 2, 3, 4, 5, 6, 6] and not list(run.glob(".*.partial"))
+    assert summary(run)["step"] == 6

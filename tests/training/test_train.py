@@ -6,15 +6,16 @@ import zipfile
 import pytest
 import torch
 import yaml
-from helpers import cli, same, summary, tiny, weights, write_images
+from helpers import cli, images, same, summary, tiny, weights, write_images
 
 import lowvit
 from lowvit import LowvitError
 from lowvit.data.images import ImageSet
-from lowvit.quant.bitops import bitops
-from lowvit.quant.convert import plan_of
+from lowvit.quant.bitops import bitops, least_bitops
+from lowvit.quant.convert import make_plan, plan_of
+from lowvit.quant.options import QuantOptions
 from lowvit.training import setup
-from lowvit.training.run_folder import read_metrics
+from lowvit.training.metrics import read_metrics
 
 W4 = "--wbits 4 --abits 4"
 
@@ -161,6 +162,13 @@ def test_each_option_changes_the_result(train, baselines, base, change):
         ("--momentum 0.5", "no --momentum"),
         ("--resume must", "no last.safetensors"),
         ("--lr nan", "--lr must be"),
+        ("--sched piecewise --decay-milestones 1,2 --decay-factors 1,-0.1", "--decay-factors must be at least 0"),
+        ("--lr-cycle-limit 2 --lr-cycle-decay -1", "--lr-cycle-decay must be at least 0"),
+        ("--lr-noise 5", "--lr-noise must be between 0 and 1"),
+        ("--wbits 4 --softmax plain", "--softmax does nothing without --abits"),
+        ("--abits 4 --weight-steps tensor", "--weight-steps does nothing without --wbits"),
+        (f"{W4} --learn-widths layer --bitops-budget 0.001", r"takes 0\.001\d* G BitOps. Raise --bitops-budget"),
+        (f"{W4} --learn-widths layer --classifier-only", "freezes the widths"),
     ],
 )
 def test_bad_options_fail_before_any_checkpoint(train, tmp_path, options, message):
@@ -202,6 +210,17 @@ def test_learned_widths_meet_the_budget_and_export(train, tmp_path, capsys):
     assert 0.95 * 2e6 < bitops(lowvit.load(tmp_path / "m.safetensors")) == bitops(lowvit.load(run)) <= 2e6
     further = train("--wbits 4 --abits 4", model=tmp_path / "m.safetensors", out="further")
     assert bitops(lowvit.load(further / "last.safetensors")) == bitops(lowvit.load(run))
+
+
+def test_the_least_budget_is_met_even_by_a_run_that_starts_late(train, model_file):
+    least = least_bitops(make_plan(lowvit.load(model_file), images(1), QuantOptions(4, 4, learn_widths="layer")))
+    run = train(W4, "--learn-widths layer --epochs 4 --start-epoch 3 --bitops-budget", (least + 1) / 1e9)
+    assert bitops(lowvit.load(run)) == least
+
+
+def test_an_override_lets_an_option_act_without_its_width(train):
+    run = train("--wbits 4 --softmax plain --epochs 0 --override *.softmax=a4")
+    assert not plan_of(lowvit.load(run))["blocks.0.attn.sdpa"].peak
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_its_checkpoint(train, tmp_path):

@@ -11,7 +11,7 @@ from lowvit.quant.bitops import stored_bytes
 from lowvit.quant.layers import Weighted, quantized_layers
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, STEP_PER_BIT
 
-Widths = dict[str, int]
+Widths = dict[str, float]  # a mean, where heads have learned different widths
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Allocator:
     def __init__(self, model: nn.Module, harm: dict[str, float]) -> None:
         """``harm`` is the KL divergence that each quantizer causes alone, at its present width."""
         self.harm = harm
-        self.present = {name: quantizer.spec.bits for name, (_, quantizer) in operands(model).items()}
+        self.present = {name: quantizer.bits().mean().item() for name, (_, quantizer) in operands(model).items()}
         self.products = []
         for name, layer in quantized_layers(model).items():
             if isinstance(layer, Weighted):
@@ -52,7 +52,9 @@ class Allocator:
 
     def _spend(self, names: list[str], cost: Callable[[_Product, Widths], float], spare: float) -> Widths | None:
         """From the narrowest widths, keep adding the bit that removes most harm for its cost."""
-        widths = self.present | dict.fromkeys(names, MIN_LEARNED_BITS)
+        widths: Widths = {
+            name: MIN_LEARNED_BITS if name in names else round(bits) for name, bits in self.present.items()
+        }
         owner = {name: product for product in self.products for name in product.operands}
         spare -= sum(cost(product, widths) for product in self.products)
         if spare < 0:
@@ -87,4 +89,4 @@ class Allocator:
 
 
 def overrides(widths: Widths) -> list[str]:
-    return [f"{name}={'w' if name.endswith('.weight') else 'a'}{bits}" for name, bits in widths.items()]
+    return [f"{name}={'w' if name.endswith('.weight') else 'a'}{bits:g}" for name, bits in widths.items()]

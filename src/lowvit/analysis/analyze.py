@@ -3,12 +3,14 @@
 import copy
 import math
 import time
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, TypedDict
 
 import torch
+from msgspec import Meta
 from torch import nn
 
-from lowvit import distributed
+from lowvit import devices, files
 from lowvit.analysis.distributions import describe_all
 from lowvit.analysis.sensitivity import Probe, list_parts
 from lowvit.calibration.pipeline import fit_ranges
@@ -17,6 +19,7 @@ from lowvit.data.batches import centre_batches
 from lowvit.data.images import ImageSet
 from lowvit.data.sources import DataOptions
 from lowvit.models.card import card_of
+from lowvit.quant.bitops import learned_widths
 from lowvit.quant.convert import apply_plan, plan_of
 from lowvit.quant.trace import evaluating
 
@@ -24,11 +27,35 @@ FILE, VERSION = "analysis.json", 1
 _MACS = 3e13  # that the default sample may cost: some minutes on two cores
 
 
+class _Harm(TypedDict):
+    view: str
+    name: str
+    head: Annotated[int, Meta(ge=0, le=4096)] | None
+    kl: float
+
+
+class Analysis(TypedDict):
+    """The part of the file that the report reads."""
+
+    images: int
+    sensitivity: list[_Harm]
+
+
+def read_analysis(run: Path) -> Analysis | None:
+    if not (path := run / FILE).exists():
+        return None
+    stored = files.read_json(path)
+    files.check_version(path, stored.get("version"), VERSION)
+    return files.typed(path, stored, Analysis)
+
+
+@devices.true_float32()
+@devices.when_memory_runs_out("analysing", "Lower --images.")
 def analyze(
     model: nn.Module, twin: nn.Module, images: ImageSet, count: int | None, data: DataOptions
 ) -> dict[str, Any]:
     """Sensitivity is the float ``twin``'s under the same plan, since trained weights no longer work unrounded."""
-    device, preprocessing, plan = distributed.device(), card_of(model).preprocessing, plan_of(model)
+    device, preprocessing, plan = devices.current(), card_of(model).preprocessing, plan_of(model)
     converted = copy.deepcopy(twin).to(device)
     apply_plan(converted, plan)
     with evaluating(converted), evaluating(model.to(device)):
@@ -44,6 +71,8 @@ def analyze(
             "Trying %d parts on %d training images, which takes about %d min.", len(parts), len(sample), minutes
         )
         fit_ranges(converted, few)
+        for width, learned in zip(learned_widths(converted), learned_widths(model), strict=True):
+            width.data.copy_(learned)  # the steps follow
         sensitivity = [probe.measure(part) for part in track(parts, "Analysing", len(parts), "parts")]
         fits = describe_all(model, few)
     return {

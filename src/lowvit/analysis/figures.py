@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from lowvit.analysis.analyze import Analysis
 from lowvit.analysis.run import Run
 from lowvit.quant import functional as fn
 from lowvit.quant.convert import EDGE_ROLES
@@ -64,8 +65,8 @@ def trade_off(runs: list[Run]) -> Chart:
     return _chart("Accuracy against size", axes, legend=True)
 
 
-def sensitivity(analysis: dict[str, Any]) -> Iterator[Chart]:
-    def rows(view: str) -> list[dict[str, Any]]:
+def sensitivity(analysis: Analysis) -> Iterator[Chart]:
+    def rows(view: str) -> list[Any]:
         return [row for row in analysis["sensitivity"] if row["view"] == view]
 
     for view in "kind", "block":
@@ -105,10 +106,10 @@ def oscillation(run: Run) -> Iterator[Chart]:
     if not _series(run, "train", "oscillating")[0]:
         return
     last = next(row for row in reversed(run.metrics) if "oscillating" in row)
-    worst = max((key for key in last if key.startswith("oscillating/")), key=last.__getitem__)
+    worst = max((key for key in last if key.startswith("oscillating/")), key=last.__getitem__, default="oscillating")
     axes = _axes("Epoch", "Share of weights")
     names = {"oscillating": "all layers", worst: worst.partition("/")[2]} | (
-        {"frozen": "frozen"} if last["frozen"] else {}
+        {"frozen": "frozen"} if last.get("frozen") else {}
     )
     for key, name in names.items():
         axes.plot(*_series(run, "train", key), gid=name)

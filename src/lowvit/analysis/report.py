@@ -11,6 +11,7 @@ from lowvit.analysis.run import Run
 
 
 def write_report(folders: list[Path], out: Path) -> None:
+    files.check_replaceable(out, "a lowvit report", rb"(?s)\A.{0,2000} \xc2\xb7 lowvit</title>")
     runs = [Run(folder) for folder in folders]
     if len({run.name for run in runs}) < len(runs):
         for run, folder in zip(runs, folders, strict=True):

@@ -1,12 +1,10 @@
 """A finished or unfinished run, as the report reads it."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from lowvit import files
-from lowvit.analysis import analyze
+from lowvit.analysis.analyze import read_analysis
 from lowvit.formats.resolve import load_torch_model
 from lowvit.models.card import card_of
 from lowvit.quant.bitops import bitops, layer_bitops, stored_bytes
@@ -14,6 +12,7 @@ from lowvit.quant.convert import width_label
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.quantizer import outside_quantizers
 from lowvit.training import run_folder
+from lowvit.training.metrics import read_metrics
 from lowvit.training.start import nominal_widths
 
 
@@ -21,7 +20,7 @@ class Run:
     @torch.no_grad()
     def __init__(self, folder: Path) -> None:
         self.name, self.summary = folder.resolve().name, run_folder.read_summary(folder)
-        self.scores, self.metrics = self.summary["scores"], run_folder.read_metrics(folder)
+        self.scores, self.metrics = self.summary["scores"], read_metrics(folder)
         self.shown = self.scores.get("best", self.scores["last"])  # that of the checkpoint which the run stands for
         self.top1 = self.shown["top1"]
         self.model = load_torch_model(folder)
@@ -34,13 +33,10 @@ class Run:
         self.gbitops = bitops(self.model).item() / 1e9
         self.float_gbitops = 32 * 32 * sum(layer.plan.macs for layer in layers.values()) / 1e9
         self.layers = [(name, width_label(layer), layer_bitops(layer).item() / 1e6) for name, layer in layers.items()]
-        self.analysis: dict[str, Any] | None = None
-        if (folder / analyze.FILE).exists():
-            self.analysis = files.read_json(folder / analyze.FILE)
-            files.check_version(folder / analyze.FILE, (self.analysis or {}).get("version"), analyze.VERSION)
+        self.analysis = read_analysis(folder)
 
     def classes_that_lost(self, count: int = 10) -> list[tuple[str, float, float]]:
         before = self.scores.get("reference", self.scores["start"])["class_top1"]
-        rows = zip(self.card.classes, before, self.shown["class_top1"], strict=True)
+        rows = zip(self.card.classes, before, self.shown["class_top1"], strict=False)
         lost = [(name, a, b) for name, a, b in rows if a is not None and b is not None and b < a]
         return sorted(lost, key=lambda row: row[2] - row[1])[:count]

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lowvit import devices
 from lowvit.calibration.importance import Importance, measure
 from lowvit.calibration.ranges import fit_activation, fit_weight, has_outlier_tokens
 from lowvit.calibration.reconstruction import reconstruct
@@ -18,6 +19,7 @@ from lowvit.console import bar, log
 from lowvit.errors import LowvitError, check_range, suggestion
 from lowvit.quant.attention import QAttention
 from lowvit.quant.convert import apply_plan, blocks_of, coverage, make_plan
+from lowvit.quant.finite import check_finite
 from lowvit.quant.layers import QLinear, Weighted, quantized_layers
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers, set_enabled
@@ -94,6 +96,7 @@ def _weigh(model: nn.Module, images: Tensor) -> dict[nn.Module, Importance]:
     return measure(model, images, [*watched, *blocks_of(model).values()])
 
 
+@devices.true_float32()
 def fit_ranges(model: nn.Module, images: Tensor) -> None:
     """Fit the steps of a converted model, leaving its weights alone."""
     _fit(model, images, _weigh(model, images), stream=None)
@@ -111,6 +114,8 @@ def _fit_to_float(model: nn.Module, original: nn.Module, images: Tensor, steps: 
         _fit(model, images, importance, stream)
 
 
+@devices.true_float32()
+@devices.when_memory_runs_out("calibrating", "Lower --calib-images.")
 def calibrate(
     model: nn.Module, images: Tensor, quant: QuantOptions, options: CalibrationOptions, seed: int = 0
 ) -> nn.Module:
@@ -178,5 +183,16 @@ def quantize(
     effort = CalibrationOptions(**{key: options[key] for key in options.keys() & known[1]})
     if not quant.active:
         raise LowvitError("quantize needs wbits, abits or both.")
-    calibrate(model, _gather(calibration, quant, effort).to(next(model.parameters()).device), quant, effort)
+    for message in quant.without_effect().values():
+        log.warning("%s", message)
+    check_finite(model, "the model")
+    images, device = _gather(calibration, quant, effort), next(model.parameters()).device
+    if device.type == "mps":
+        log.warning("Calibrating on the CPU, because Apple's GPUs have no float64.")
+        model.cpu()
+    try:
+        calibrate(model, images.to(next(model.parameters()).device), quant, effort)
+    finally:
+        if device.type == "mps":
+            model.to(device)
     return model

@@ -61,10 +61,14 @@ def _histogram(x: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
     if not (high - low).isfinite():
         raise LowvitError("The float model gives non-finite activations. Check its weights and the calibration images.")
     width = ((high - low) / _BINS).clamp_min(_TINY / _BINS)
-    index = (x - low).div_(width).round_().to(torch.int16).flatten()
-    mass = torch.bincount(index, None if importance is None else importance.expand_as(x).flatten(), _BINS + 1).float()
+    # In float32, a bin stops growing once it holds 16 million values. Pieces keep the float64 copies small.
+    mass, rows = x.new_zeros(_BINS + 1, dtype=torch.float64), max(_SAMPLE // x[0].numel(), 1)
+    for start in range(0, len(x), rows):
+        index = (x[start : start + rows] - low).div_(width).round_().to(torch.int16).flatten()
+        weights = None if importance is None else importance.expand_as(x)[start : start + rows].double().flatten()
+        mass += torch.bincount(index, weights, _BINS + 1)
     used = mass.nonzero()[:, 0]
-    return low + used * width, mass[used]
+    return low + used * width, mass[used].float()
 
 
 def _search(values: Tensor, mass: Tensor, lo: float, hi: float, with_offset: bool) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lowvit.console import log
 from lowvit.quant.trace import hooked, output_tensor
 
-TOLERANCE = 1e-4
+_TOLERANCE = 1e-4  # of the largest output
 
 
 class _Unfit(Exception):
@@ -160,9 +160,9 @@ def remove_outliers(model: nn.Module, images: Tensor, seed: int) -> None:
         before, expected = copy.deepcopy(model.state_dict()), output_tensor(model(probe))
         try:
             transform(model, images[:32], torch.Generator().manual_seed(seed))
-            change = (output_tensor(model(probe)) - expected).abs().max().item()
-            if not change <= TOLERANCE:
-                raise _Unfit(f"the output would change by {change:.1e}")
+            change, size = (output_tensor(model(probe)) - expected).abs().max().item(), expected.abs().max().item()
+            if not change <= _TOLERANCE * size:
+                raise _Unfit(f"outputs of up to {size:.2g} would change by {change:.1e}")
         except _Unfit as reason:
             model.load_state_dict(before)
             log.warning("Not rotating the %s of this model: %s.", name, reason)

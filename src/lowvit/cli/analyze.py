@@ -10,14 +10,18 @@ from torch import nn
 from lowvit import files
 from lowvit.analysis.allocation import Allocator, overrides
 from lowvit.analysis.analyze import FILE, analyze
+from lowvit.analysis.recipe import quantizer_options
 from lowvit.cli.config import MODEL, Config, section
 from lowvit.cli.tables import print_table
 from lowvit.data.sources import DataOptions, open_splits, relabel
 from lowvit.errors import LowvitError, check_range
+from lowvit.formats.checkpoint import ModelFile
 from lowvit.formats.resolve import float_twin, load_torch_model
 from lowvit.models.card import card_of
+from lowvit.paths import LAST
+from lowvit.quant.bitops import bitops
 from lowvit.quant.convert import plan_of
-from lowvit.training.start import nominal_widths
+from lowvit.training.state import RunState
 
 _WORST = 5
 
@@ -70,17 +74,16 @@ def _print(result: dict[str, Any]) -> None:
 
 
 @torch.no_grad()
-def _allocate(model: nn.Module, harm: dict[str, float], options: AnalyzeOptions) -> tuple[dict[str, Any], str]:
-    """A config that keeps to the budget, and its cost in words."""
+def _allocate(model: nn.Module, harm: dict[str, float], options: AnalyzeOptions) -> tuple[list[str], str]:
+    """Overrides that keep to the budget, and their cost in words."""
     allocator = Allocator(model, harm)
     if options.size_budget:
         widths = allocator.for_bytes(options.size_budget * 1e6)
     else:
-        widths = allocator.for_bitops(1e9 * (options.bitops_budget or 0) or allocator.bitops(allocator.present))
-    wbits, abits = nominal_widths(model)
+        widths = allocator.for_bitops(1e9 * (options.bitops_budget or 0) or bitops(model).item())
     # The first override keeps in float whatever the run left in float.
-    config = {"wbits": wbits, "abits": abits, "override": ["*=w32a32", *overrides(widths)]}
-    return config, f"{allocator.bitops(widths) / 1e9:.4g} G BitOps, {allocator.bytes(widths) / 1e6:.3g} MB"
+    cost = f"{allocator.bitops(widths) / 1e9:.4g} G BitOps, {allocator.bytes(widths) / 1e6:.3g} MB"
+    return ["*=w32a32", *overrides(widths)], cost
 
 
 def command(
@@ -105,8 +108,10 @@ def command(
         raise LowvitError(
             f"{run} was not quantized from a float model. Make such a run with --wbits, --abits and --epochs 0."
         )
-    if options.write_config:  # a budget that is too small fails before the slow part
+    if options.write_config:  # fail before the slow part
+        files.check_replaceable(options.write_config, "a config from lowvit analyze", rb"\A# \S+ G BitOps, \S+ MB")
         _allocate(model, defaultdict(float), options)
+        kept = quantizer_options(RunState.of(ModelFile.read(run / LAST)).options, model, twin)
     result = analyze(model, twin, relabel(open_splits(data)[0], card_of(model)), options.images, data)
     files.write_json(run / FILE, result)
     _print(result)
@@ -114,5 +119,7 @@ def command(
     if options.write_config:
         harm = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}
         widths, cost = _allocate(model, harm, options)
-        files.write_text(options.write_config, f"# {cost}\n" + yaml.safe_dump(widths, sort_keys=False))
+        files.write_text(
+            options.write_config, f"# {cost}\n" + yaml.safe_dump(kept | {"override": widths}, sort_keys=False)
+        )
         print(f"{options.write_config}: {cost}")

@@ -1,16 +1,32 @@
 from pathlib import Path
 from typing import Annotated
 
+from lowvit import files
 from lowvit.cli.config import MODEL, OUTPUT, Config
 from lowvit.cli.tables import print_table
 from lowvit.console import log
 from lowvit.errors import LowvitError
+from lowvit.formats import onnx_model, packed
 from lowvit.formats.export import export_and_compare
-from lowvit.formats.resolve import BEST, FLOAT, LAST, load_torch_model
+from lowvit.formats.resolve import load_torch_model
 from lowvit.models.card import card_of
+from lowvit.paths import BEST, FLOAT, LAST, is_run
 from lowvit.quant.convert import plan_of
 
 _RUNTIMES = {".onnx": "ONNX Runtime", ".safetensors": "torch"}
+_KINDS = {".onnx": ("an ONNX file from lowvit", onnx_model.MARK), ".safetensors": ("a packed file", packed.MARK)}
+
+
+def _check_out(out: Path, model: str) -> None:
+    if out.suffix.lower() not in _RUNTIMES or out.is_dir():
+        raise LowvitError(f"--out {out} must be a file that ends in .onnx or .safetensors.")
+    source = Path(model).expanduser()
+    if out.exists() and source.exists() and out.samefile(source):
+        raise LowvitError(f"--out {out} would replace the model that it is made from. Choose another name.")
+    files.check_replaceable(out, *_KINDS[out.suffix.lower()])
+    in_model = (out.parent / "config.json").exists() and out.match("model*.safetensors") and not out.exists()
+    if in_model or (out.name in (BEST, LAST, FLOAT) and is_run(out.parent)):
+        raise LowvitError(f"--out {out} would be taken for the weights of {out.parent}. Choose another name.")
 
 
 def command(model: Annotated[str, MODEL], *, out: Annotated[Path, OUTPUT], config: Config = None) -> None:
@@ -22,12 +38,7 @@ def command(model: Annotated[str, MODEL], *, out: Annotated[Path, OUTPUT], confi
         model: A run, whose best checkpoint is taken, or any other MODEL.
         out: A file ending in .onnx or .safetensors.
     """
-    if out.suffix.lower() not in _RUNTIMES or out.is_dir():
-        raise LowvitError(f"--out {out} must be a file that ends in .onnx or .safetensors.")
-    source = Path(model).resolve()
-    weights = ["model.safetensors"] if (source / "config.json").exists() else [BEST, LAST, FLOAT]
-    if out.resolve() in (source, *(source / name for name in weights)):
-        raise LowvitError(f"--out {out} would replace the model that it is made from. Choose another name.")
+    _check_out(out, model)
     loaded = load_torch_model(model)
     if not plan_of(loaded):
         log.warning("%s is not quantized, so the file holds a float model.", model)

@@ -5,6 +5,7 @@ from typing import Annotated
 from lowvit import distributed
 from lowvit.cli.config import Config, section
 from lowvit.cli.launch import Processes, on_ranks
+from lowvit.data import listing
 from lowvit.data.crops import CropOptions
 from lowvit.data.sources import DataOptions, open_splits
 from lowvit.errors import LowvitError, check_range
@@ -54,7 +55,7 @@ def command(
         )
 
     def work() -> None:
-        images = open_splits(data)[0]
+        images = open_splits(data, distributed.on_first(lambda: listing.read(source.out)))[0]
         if source.from_fkd:
             made = convert_fkd(
                 source.from_fkd, images, source.out, source.num_classes, options.label_type, data.workers

@@ -12,15 +12,19 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from lowvit import distributed
+from lowvit import devices, distributed, signals
 from lowvit.cli.config import GENERAL
 from lowvit.errors import LowvitError, first_line
 
 Processes = Annotated[int, Parameter(group=GENERAL, help="Processes to start on this machine: one for each GPU.")]
+_FREE_MEMORY = (
+    "Stop other programs on this device, or set CUDA_VISIBLE_DEVICES to another GPU, or to nothing for the CPU."
+)
 
 
 def launch(processes: int, nodes: int = 1, node: int = 0, address: tuple[str, int] | None = None) -> None:
-    options = [f"--nproc-per-node={processes}"]
+    devices.check_enough_for(processes)
+    options = [f"--nproc-per-node={processes}", f"--signals-to-handle={','.join(n.name for n in signals.heeded())}"]
     if address:
         options += [
             f"--nnodes={nodes}",
@@ -35,6 +39,7 @@ def launch(processes: int, nodes: int = 1, node: int = 0, address: tuple[str, in
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "--", "lowvit", *sys.argv[1:]]))
     except SignalException as error:
+        signals.ignore()
         sys.exit(128 + error.sigval)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
@@ -53,9 +58,10 @@ def on_ranks(processes: int, work: Callable[[], None], backend: str | None = Non
         launch(processes)
         return
     try:
-        with distributed.joined(backend):
+        with distributed.joined(backend), devices.when_memory_runs_out("running the model", _FREE_MEMORY):
             work()
     except RuntimeError as error:
+        signals.check()
         if not isinstance(error, DistError) and "gloo" not in str(error).lower():
             raise
         raise LowvitError(

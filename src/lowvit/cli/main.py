@@ -1,16 +1,19 @@
 """The entry point. A command's module, and with it torch, is imported only when that command is used."""
 
 import logging
+import multiprocessing
 import os
 import sys
+import traceback
 from collections.abc import Sequence
-from importlib import metadata
+from contextlib import redirect_stderr
 from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
+from lowvit import __version__, signals
 from lowvit.cli.config import apply_config, split_lists
-from lowvit.console import StderrHandler, log
+from lowvit.console import StderrHandler, Unfailing, log, silence
 from lowvit.errors import LowvitError
 
 _COMMANDS = {
@@ -34,10 +37,11 @@ def _app(invoked: str | None) -> App:
         name="lowvit",
         help=_ABOUT,
         help_format="plaintext",
-        version=lambda: metadata.version("lowvit"),
+        version=__version__,
         config=apply_config,
         default_parameter=Parameter(negative_iterable=(), consume_multiple=True),
         result_action="return_value",
+        suppress_keyboard_interrupt=False,
     )
     for order, (name, summary) in enumerate(_COMMANDS.items()):
         # The summary spares the list of commands an import. The invoked one shows its own docstring.
@@ -46,8 +50,9 @@ def _app(invoked: str | None) -> App:
     return app
 
 
+@signals.handling()
 def run(arguments: Sequence[str]) -> None:
-    """Run one command. ``LowvitError`` is left to the caller."""
+    """Run one command. ``LowvitError`` and ``Stopped`` are left to the caller."""
     if arguments and arguments[0] == "vvtq":  # its flags follow argparse's rules, as the original's do
         from lowvit.cli.vvtq import command
 
@@ -59,6 +64,28 @@ def run(arguments: Sequence[str]) -> None:
         raise LowvitError(" ".join(str(error).split())) from error
 
 
+def _exit_status(arguments: Sequence[str]) -> int:
+    """Run one command, and say how it ended."""
+    try:
+        with signals.explaining_crashes():
+            run(arguments)
+        sys.stdout.flush()
+    except signals.Stopped as stop:
+        signals.ignore()
+        print(f"lowvit: {stop}", file=sys.stderr)
+        return 128 + stop.number
+    except BrokenPipeError:  # whatever read the results has had enough
+        silence(sys.stdout)
+        return 141
+    except (LowvitError, OSError) as error:
+        print(f"lowvit: error: {error}", file=sys.stderr)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     if arguments is not None:
@@ -67,13 +94,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     handler = StderrHandler(logging.WARNING if is_first else logging.ERROR)
     log.addHandler(handler)
     try:
-        run(sys.argv[1:])
-    except (LowvitError, OSError) as error:
-        signal_number = getattr(error, "signal_number", None)
-        print(f"lowvit: {'' if signal_number else 'error: '}{error}", file=sys.stderr)
-        sys.exit(128 + signal_number if signal_number else 1)
-    except KeyboardInterrupt:
-        print("lowvit: interrupted", file=sys.stderr)
-        sys.exit(130)
+        with redirect_stderr(Unfailing(sys.stderr)), signals.handling():
+            status = _exit_status(sys.argv[1:])
     finally:
         log.removeHandler(handler)
+    if status and "TORCHELASTIC_RUN_ID" in os.environ:
+        # Leaving the process group in good order can wait for ever, for ranks that are waiting for this one.
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(status)
+    if status:
+        sys.exit(status)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import torch
 
-from lowvit import distributed
+from lowvit import devices
 from lowvit.cli.config import MODEL, OUTPUT, Config
 from lowvit.cli.tables import print_table
 from lowvit.data.crops import centre, stack
@@ -12,9 +12,11 @@ from lowvit.data.decode import decode
 from lowvit.errors import LowvitError
 from lowvit.formats.resolve import load
 from lowvit.models.card import Normalize, card_of
+from lowvit.quant.finite import finite_output
 
 
 @torch.no_grad()
+@devices.true_float32()
 def command(
     model: Annotated[str, MODEL],
     /,
@@ -35,7 +37,7 @@ def command(
     """
     if not images or top < 1:
         raise LowvitError("Give at least one image after the model, and a --top of 1 or more.")
-    loaded, device = load(model), distributed.device()
+    loaded, device = load(model), devices.current()
     card = card_of(loaded)
     if not card.classes:
         raise LowvitError(f"{model} has no classifier. Give it one first, with `lowvit train` in float.")
@@ -43,7 +45,8 @@ def command(
     found = []
     for path in images:
         view = centre(decode(path, card.preprocessing.enough), card.preprocessing)
-        best = network(stack([view], card.preprocessing).to(device))[0].softmax(0).topk(min(top, len(card.classes)))
+        logits = finite_output(network(stack([view], card.preprocessing).to(device)))
+        best = logits[0].softmax(0).topk(min(top, len(card.classes)))
         found.append([(card.classes[i], p) for i, p in zip(best.indices.tolist(), best.values.tolist(), strict=True)])
     if json:
         entries = [

@@ -16,12 +16,13 @@ from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import OptimizerOptions
 from lowvit.training.schedule import ScheduleOptions
 from lowvit.training.start import ModelOptions
+from lowvit.training.state import Summary
 from lowvit.training.steering import SteeringOptions
 from lowvit.training.train import train
 
 
-def print_summary(summary: dict[str, Any], quantized: bool) -> None:
-    scores = summary["scores"]
+def print_summary(summary: Summary, quantized: bool) -> None:
+    scores: Any = summary["scores"]
     titles = {
         "reference": "float" if summary["reference_is_float"] else "given",
         "start": "calibrated" if quantized else "start",

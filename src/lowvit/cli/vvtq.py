@@ -17,8 +17,10 @@ from lowvit.cli.main import run
 from lowvit.cli.vvtq_flags import MODELS, parse
 from lowvit.console import log
 from lowvit.errors import LowvitError, flag
-from lowvit.formats.resolve import LAST, load_torch_model
+from lowvit.formats.resolve import load_torch_model
 from lowvit.models.card import card_of
+from lowvit.paths import LAST
+from lowvit.quant.options import SIDE_OPTIONS
 from lowvit.training.schedule import unused_options
 from lowvit.training.start import nominal_widths
 
@@ -50,7 +52,7 @@ def _check_resumed(args: argparse.Namespace) -> None:
 def _quantizers(args: argparse.Namespace) -> dict[str, Any]:
     """The original's layout. Its start values are replaced by a search for ranges."""
     steps = "head" if args.head_wise else "tensor"
-    return {
+    options = {
         "weight_steps": steps,
         "attention_steps": steps,
         "input_steps": "tensor",
@@ -62,6 +64,8 @@ def _quantizers(args: argparse.Namespace) -> dict[str, Any]:
         "calib": "ranges",
         "no_rotate": True,
     }
+    unused = [name for side, bits in zip("wa", _widths(args), strict=True) if not bits for name in SIDE_OPTIONS[side]]
+    return {name: value for name, value in options.items() if name not in unused}
 
 
 def _schedule(args: argparse.Namespace) -> dict[str, Any]:

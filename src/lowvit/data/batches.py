@@ -1,80 +1,37 @@
 """Batches of uint8 images for training, labelling and evaluation."""
 
-import os
-import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from lowvit import distributed
+from lowvit import devices
 from lowvit.console import log
 from lowvit.data.crops import BOX_UNIT, Cropper, Crops, centre, cut, stack
 from lowvit.data.decode import UnreadableImage
 from lowvit.data.images import ImageSet
 from lowvit.data.labels import Labels
 from lowvit.data.order import Order
+from lowvit.data.prefetch import prefetch
 from lowvit.data.sources import DataOptions
 from lowvit.errors import LowvitError
 from lowvit.models.card import Normalize, Preprocessing
 
-T = TypeVar("T")
-
-
-class _Work(Dataset):
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self.make = make
-
-    def __getitem__(self, key: Any) -> Any:
-        try:
-            return [self.make(key)]
-        except LowvitError as error:  # raising in a worker would bury the message in a traceback
-            return [error]
-
-
-def _leave_signals_to_parent(worker: int) -> None:
-    # Ctrl-C reaches the whole process group, and the parent still needs its workers to finish the step.
-    os.setpgid(0, 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-def _unwrap(item: list) -> Any:
-    return item[0]
-
-
-def prefetch(make: Callable[[Any], T], keys: Sequence[Any], workers: int | None) -> Iterator[T]:
-    """``map(make, keys)``, computed ahead by ``workers`` processes."""
-    on_gpu = distributed.device().type == "cuda"
-    if workers is None:
-        workers = min(8, (os.cpu_count() or 1) // torch.cuda.device_count()) if on_gpu else 0
-    for item in DataLoader(
-        _Work(make),
-        batch_size=None,
-        sampler=keys,
-        num_workers=workers,
-        collate_fn=_unwrap,
-        pin_memory=on_gpu,
-        worker_init_fn=_leave_signals_to_parent,
-        generator=torch.Generator(),  # or the loader would draw from the generator that dropout uses
-    ):
-        if isinstance(item, LowvitError):
-            raise item
-        yield item
-
 
 @dataclass
 class Reader:
-    """Reads images. An unreadable one is an error, or None if the user asked to skip those."""
+    """Reads images. An unreadable one is an error, or None if the user removed it or asked to skip those."""
 
     images: ImageSet
     options: DataOptions
     named: set[int] = field(default_factory=set)
 
     def read(self, index: int, enough: int, upright: bool = True) -> np.ndarray | None:
+        if self.images.is_removed(index):
+            return None
         try:
             return self.images.read(index, enough, upright)
         except UnreadableImage as error:
@@ -82,6 +39,8 @@ class Reader:
             return None
 
     def reject(self, index: int, reason: str) -> None:
+        if self.images.is_removed(index):
+            return
         if not self.options.skip_unreadable:
             raise UnreadableImage(f"{reason.removesuffix('.')}, or pass --skip-unreadable.")
         if index not in self.named:
@@ -105,7 +64,7 @@ class _Centres:
 
 def inference_batch(preprocessing: Preprocessing) -> int:
     """A batch size that suits forward passes: on a CPU, small enough for activations to stay in cache."""
-    at_224 = 128 if distributed.device().type == "cuda" else 8
+    at_224 = 8 if devices.current().type == "cpu" else 128
     return min(max(at_224 * 224**2 // (preprocessing.size[0] * preprocessing.size[1]), 1), 256)
 
 
@@ -113,7 +72,7 @@ def centre_batches(
     images: ImageSet, preprocessing: Preprocessing, options: DataOptions, rank: int = 0, ranks: int = 1, size: int = 0
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Normalised evaluation views and their labels, on the device. Batches are the same for any number of ranks."""
-    size, device = size or inference_batch(preprocessing), distributed.device()
+    size, device = size or inference_batch(preprocessing), devices.current()
     keys = [range(start, min(start + size, len(images))) for start in range(0, len(images), size)][rank::ranks]
     normalize = Normalize(preprocessing).to(device)
     for pixels, labels in prefetch(_Centres(Reader(images, options), preprocessing), keys, options.workers):
@@ -139,17 +98,26 @@ class TrainingBatches:
     teacher: Preprocessing | None = None
     rank: int = 0
     ranks: int = 1
+    crops_in_turn: bool = True
+    """Use all of an image's stored crops before any repeats. Runs of format version 1 draw them anew at each visit."""
+
+    def _stored_crops(self, stored: int, index: int, visit: int, count: int) -> np.ndarray:
+        if not self.crops_in_turn:
+            return np.random.default_rng([self.order.seed, visit, index]).permutation(stored)[:count]
+        turns = self.order.crops_before(index, visit) + np.arange(count)
+        return np.random.default_rng([self.order.seed, 0, index]).permutation(stored)[turns % stored]
 
     def _load(self, index: int, visit: int, count: int) -> tuple[np.ndarray, Crops, np.ndarray | None] | None:
-        rng = np.random.default_rng([self.order.seed, visit, index])
         size = max(self.student.size, (self.teacher or self.student).size)
         if isinstance(self.source, Cropper):
             pixels = self.reader.read(index, self.source.enough(size))
+            rng = np.random.default_rng([self.order.seed, visit, index])
             return None if pixels is None else (pixels, self.source.draw(pixels.shape, count, rng), None)
-        records = self.source.records(index)[rng.permutation(self.source.crops)[:count]]
+        records = self.source.records(index)[self._stored_crops(self.source.crops, index, visit, count)]
         boxes = records["box"] / BOX_UNIT
         if not boxes.any():
-            self.reader.reject(index, f"{self.reader.images.name(index)} was unreadable when labelled. Label again.")
+            name = self.reader.images.name(index)
+            self.reader.reject(index, f"{name} was unreadable when labelled. Remove it, or replace it and label again.")
             return None
         pixels = self.reader.read(index, int(max(size) / max(boxes[:, 2:].min(), 0.01)), self.source.upright)
         return None if pixels is None else (pixels, Crops(boxes, records["flip"]), records)

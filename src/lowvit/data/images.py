@@ -4,7 +4,7 @@ import hashlib
 import os
 import unicodedata
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,17 +23,19 @@ class Files:
     root: Path
     names: bytes  # relative paths, end to end
     ends: np.ndarray  # where each one ends, after a first 0
-    listing: bytes  # a digest of all names and sizes
+    sizes: np.ndarray  # in bytes, and 0 for a dangling link
+    samples: dict[int, bytes]  # the digests of a few files
+    identity: bytes  # of all names and sizes, and those digests
+    removed: frozenset[int] = frozenset()  # files that are gone, and keep their place
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.name, range(len(self.sizes)))
 
     def name(self, index: int) -> str:
         return os.fsdecode(self.names[self.ends[index] : self.ends[index + 1]])
 
     def read(self, index: int, enough: int | None, upright: bool) -> np.ndarray:
         return decode(f"{self.root}/{self.name(index)}", enough, upright)
-
-    def digest(self) -> bytes:
-        picked = np.unique(np.linspace(0, len(self.ends) - 2, _SAMPLED).astype(int))
-        return self.listing + b"".join(hashlib.sha256((self.root / self.name(i)).read_bytes()).digest() for i in picked)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Pixels:
     def read(self, index: int, enough: int | None, upright: bool) -> np.ndarray:
         return self.array[index].copy()
 
-    def digest(self) -> bytes:
+    @property
+    def identity(self) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(self.array).data).digest()
 
 
@@ -66,6 +69,9 @@ class ImageSet:
     def read(self, index: int, enough: int | None = None, upright: bool = True) -> np.ndarray:
         return self.source.read(self.members[index], enough, upright)
 
+    def is_removed(self, index: int) -> bool:
+        return isinstance(self.source, Files) and self.members[index] in self.source.removed
+
     def subset(self, picked: np.ndarray) -> "ImageSet":
         return replace(self, members=self.members[picked], labels=self.labels[picked])
 
@@ -74,10 +80,10 @@ class ImageSet:
 
     def fingerprint(self) -> str:
         """Changes when images are added, removed, renamed or resized, but not when their folder moves."""
-        return hashlib.sha256(self.source.digest() + self.members.astype("<i8").tobytes()).hexdigest()
+        return hashlib.sha256(self.source.identity + self.members.astype("<i8").tobytes()).hexdigest()
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
 
 
@@ -87,7 +93,7 @@ def visible(folder: Path | str) -> list[os.DirEntry]:
             kept = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _SYSTEM]
     except OSError as error:
         raise LowvitError(f"Could not list {folder}: {error.strerror}. Give a readable folder of images.") from error
-    return sorted(kept, key=lambda entry: _composed(entry.name))
+    return sorted(kept, key=lambda entry: composed(entry.name))
 
 
 def _walk(folder: str, prefix: str, parents: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry]]:
@@ -101,29 +107,50 @@ def _walk(folder: str, prefix: str, parents: tuple[str, ...]) -> Iterator[tuple[
             yield prefix + entry.name, entry
 
 
-def scan(root: Path) -> ImageSet:
-    """Index the images under ``root``. Its subfolders are the classes; with none, the images are unlabelled."""
-    names, ends, labels, listing = bytearray(), array("q", [0]), array("q"), hashlib.sha256()
+def _content_digest(path: Path) -> bytes:
+    try:
+        content = path.read_bytes() if path.is_file() else b""
+    except OSError:
+        content = b""  # reported when its turn comes
+    return hashlib.sha256(content).digest()
+
+
+def index(root: Path, entries: Iterable[tuple[str, int]]) -> ImageSet:
+    """The images with these names and sizes. Their folders are the classes; with none, they are unlabelled."""
+    names, ends, sizes, labels, listing = bytearray(), array("q", [0]), array("q"), array("q"), hashlib.sha256()
     classes: dict[str, int] = {}
-    ignored, loose = list[str](), list[str]()
-    for name, entry in _walk(str(root), "", ()):
-        if name[name.rfind(".") :].lower() not in SUFFIXES:
-            ignored.append(name)
-            continue
+    for name, size in entries:
         folder, slash, _ = name.partition("/")
-        if not slash:
-            loose += [name][: 5 - len(loose)]
         labels.append(classes.setdefault(folder, len(classes)) if slash else -1)
         names += os.fsencode(name)
         ends.append(len(names))
-        listing.update(os.fsencode(f"{_composed(name)}\0{entry.stat().st_size if entry.is_file() else 0}\0"))
-    if ignored:
-        log.warning("Ignoring files in %s that are not a supported kind of image: %s.", root, some(ignored, 3))
+        sizes.append(size)
+        listing.update(os.fsencode(f"{composed(name)}\0{size}\0"))
     if not labels:
         raise LowvitError(f"{root} holds no images. Give a folder of images, or of class folders with images.")
-    if loose and classes:
+    files = Files(root, bytes(names), np.array(ends), np.array(sizes), {}, b"")
+    if classes and -1 in labels:
         raise LowvitError(
-            f"{root} has both class folders and loose images, such as {loose[0]}. Move those into a class."
+            f"{root} has both class folders and loose images, such as {files.name(labels.index(-1))}. Move those "
+            "into a class."
         )
-    files = Files(root, bytes(names), np.array(ends), listing.digest())
-    return ImageSet(files, np.arange(len(labels)), np.array(labels), tuple(map(_composed, classes)))
+    picked = np.unique(np.linspace(0, len(labels) - 1, _SAMPLED).astype(int)).tolist()
+    samples = {place: _content_digest(root / files.name(place)) for place in picked}
+    files = replace(files, samples=samples, identity=listing.digest() + b"".join(samples.values()))
+    return ImageSet(files, np.arange(len(labels)), np.array(labels), tuple(map(composed, classes)))
+
+
+def scan(root: Path) -> ImageSet:
+    """Index the images under ``root``."""
+
+    def entries() -> Iterator[tuple[str, int]]:
+        ignored = []
+        for name, entry in _walk(str(root), "", ()):
+            if name[name.rfind(".") :].lower() in SUFFIXES:
+                yield name, entry.stat().st_size if entry.is_file() else 0
+            else:
+                ignored.append(name)
+        if ignored:
+            log.warning("Ignoring files in %s that are not a supported kind of image: %s.", root, some(ignored, 3))
+
+    return index(root, entries())

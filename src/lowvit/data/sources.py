@@ -9,7 +9,8 @@ from torchvision import datasets
 
 from lowvit import distributed
 from lowvit.console import log
-from lowvit.data.images import ImageSet, Pixels, scan, visible
+from lowvit.data.images import Files, ImageSet, Pixels, scan, visible
+from lowvit.data.listing import Listing
 from lowvit.errors import LowvitError, check_range, first_line, some
 from lowvit.models.card import Card
 from lowvit.models.classes import match_classes
@@ -88,15 +89,26 @@ def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
     return images.subset(np.sort(order[count:])), images.subset(np.sort(order[:count]))
 
 
-def open_splits(options: DataOptions) -> tuple[ImageSet, ImageSet]:
-    """Training and validation images."""
+def _open_folder(folder: Path, options: DataOptions, split: str = "", earlier: Listing | None = None) -> ImageSet:
+    images = scan(folder)
+    assert isinstance(images.source, Files)
+    if not options.skip_unreadable and (empty := np.flatnonzero(images.source.sizes == 0).tolist()):
+        raise LowvitError(
+            f"{folder} has empty files or dangling links: {some(map(images.name, empty))}. Replace or remove them, or "
+            "pass --skip-unreadable."
+        )
+    return earlier.apply(split, images) if earlier else images
+
+
+def open_splits(options: DataOptions, earlier: Listing | None = None) -> tuple[ImageSet, ImageSet]:
+    """Training and validation images, in the places that they had ``earlier``."""
     if options.dataset:
         return _named(options, train=True), _named(options, train=False)
     training, validation = (_subfolder(options.data, names) for names in (_TRAINING, _VALIDATION))
     if validation and not training:
         raise LowvitError(f"{options.data} has {validation.name} but no train folder. Put training images in one.")
-    images = scan(training or options.data)
-    return (images, scan(validation)) if validation else _hold_out(images)
+    images = _open_folder(training or options.data, options, "training", earlier)
+    return (images, _open_folder(validation, options, "validation", earlier)) if validation else _hold_out(images)
 
 
 def open_validation(options: DataOptions) -> ImageSet:
@@ -104,11 +116,11 @@ def open_validation(options: DataOptions) -> ImageSet:
     if options.dataset:
         return _named(options, train=False)
     if validation := _subfolder(options.data, _VALIDATION):
-        return scan(validation)
+        return _open_folder(validation, options)
     if training := _subfolder(options.data, _TRAINING):
         return _hold_out(scan(training))[1]
     log.warning("%s has no validation folder, so all of its images are scored.", options.data)
-    return scan(options.data)
+    return _open_folder(options.data, options)
 
 
 def unknown_classes(images: ImageSet, card: Card) -> list[str]:

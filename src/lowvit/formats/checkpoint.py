@@ -1,32 +1,67 @@
 """Checkpoints: one safetensors file that describes its model, and may hold the state of a run."""
 
 import json
+import mmap
+import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from lowvit import files
 from lowvit.errors import LowvitError
 from lowvit.models.build import build, load_weights
 from lowvit.models.card import Card, with_card
-from lowvit.quant.convert import apply_plan, plan_from_json, plan_of, plan_to_json
+from lowvit.models.limits import check_size
+from lowvit.quant.convert import Plan, apply_plan, plan_of, plan_to_json
 
-FORMAT, VERSION = "checkpoint", 1
+FORMAT = "checkpoint"
+VERSION = 2  # of checkpoints and packed files
 HEADER_KEY = "lowvit"
+_BLANK = b"0" * 8
+_CHECKSUM = re.compile(rb'(?s).{8}\{"__metadata__":\{"lowvit":"\{\\"crc32\\":\\"(.{8})')
+
+
+def _checksum(content: Any, field: slice) -> bytes:
+    """Of a whole file, with zeros in the field that holds it."""
+    with memoryview(content) as view:
+        return b"%08x" % zlib.crc32(view[field.stop :], zlib.crc32(_BLANK, zlib.crc32(view[: field.start])))
+
+
+def _checksum_field(content: Any) -> slice | None:
+    found = _CHECKSUM.match(content[:100])
+    return slice(*found.span(1)) if found else None
+
+
+def _damaged(path: Path) -> LowvitError:
+    return LowvitError(f"{path} is damaged: it does not match its checksum. Copy or export it again, or use a backup.")
+
+
+def _verify(path: Path) -> bool:
+    """Whether the file has a checksum. One that does not match is an error."""
+    with files.reading(path), path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if (field := _checksum_field(content)) and content[field] != _checksum(content, field):
+            raise _damaged(path)
+    return field is not None
 
 
 def write_file(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     # Copies, because safetensors refuses tensors that share memory.
     copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
-    content = safetensors.torch.save(copies, {HEADER_KEY: json.dumps(header, separators=(",", ":"))})
-    path.write_bytes(content)
+    text = json.dumps({"crc32": _BLANK.decode()} | header, separators=(",", ":"))
+    content = safetensors.torch.save(copies, {HEADER_KEY: text})
+    field = _checksum_field(content)
+    assert field, "safetensors puts the metadata first"
+    with path.open("wb") as file:
+        file.writelines([content[: field.start], _checksum(content, field), memoryview(content)[field.stop :]])
 
 
-def model_header(model: nn.Module, card: Card | None, kind: str, version: int) -> dict[str, Any]:
-    return {"format": kind, "version": version, "card": card and card.to_json(), "layers": plan_to_json(plan_of(model))}
+def model_header(model: nn.Module, card: Card | None, kind: str) -> dict[str, Any]:
+    return {"format": kind, "version": VERSION, "card": card and card.to_json(), "layers": plan_to_json(plan_of(model))}
 
 
 def _split(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
@@ -49,9 +84,16 @@ def _join(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 def write_checkpoint(path: Path, model: nn.Module, card: Card | None, state: dict[str, Any] | None = None) -> None:
     tensors = dict(model.state_dict())
-    header = model_header(model, card, FORMAT, VERSION) | {"state": _split(state, tensors, "state")}
+    header = model_header(model, card, FORMAT) | {"state": _split(state, tensors, "state")}
     with files.atomic(path) as scratch:
         write_file(scratch, header, tensors)
+
+
+@dataclass(frozen=True)
+class _Header:
+    format: Literal["checkpoint", "packed"]
+    card: dict[str, Any] | None
+    layers: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -64,18 +106,31 @@ class ModelFile:
 
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
+        is_verified = _verify(path)
         tensors, metadata = files.load_safetensors(path)
         if HEADER_KEY not in metadata:
             raise LowvitError(f"{path} holds bare weights. Give its folder, or an architecture with --finetune {path}.")
-        return cls(path, json.loads(metadata[HEADER_KEY]), tensors)
+        with files.reading(path):
+            header = files.typed(path, json.loads(metadata[HEADER_KEY]), dict[str, Any])
+        has_checksum = header.pop("crc32", None) is not None
+        if (files.check_version(path, header.get("version"), VERSION) > 1 or has_checksum) and not is_verified:
+            raise _damaged(path)
+        files.typed(path, header, _Header)
+        return cls(path, header, tensors)
 
     def skeleton(self, into: nn.Module | None) -> nn.Module:
         """The converted model, before its weights are loaded."""
-        card = self.header["card"] and Card.from_json(self.header["card"])
+        card = self.header["card"] and Card.from_json(self.header["card"], self.path)
+        plan = files.typed(self.path, self.header["layers"], Plan)
         if into is None and not card:
             raise LowvitError(f"{self.path} names no architecture. Open it with lowvit.load(path, into=float_model).")
+        # A byte of a packed file holds up to eight weights.
+        values = sum(t.numel() * (8 if t.dtype == torch.uint8 else 1) for t in self.tensors.values())
+        if sum(spec.groups + spec.widths for layer in plan.values() for spec in layer.specs.values()) > values:
+            raise LowvitError(f"{self.path} describes more steps than it holds. Restore or download the file.")
+        if into is None:
+            check_size(lambda: build(card), card.args, values, self.path)
         model = build(card) if into is None else with_card(into, card) if card else into
-        plan = plan_from_json(self.header["layers"])
         if plan_of(model) != plan:
             try:
                 apply_plan(model, plan)
@@ -84,10 +139,10 @@ class ModelFile:
         return model
 
     def model(self, into: nn.Module | None = None) -> nn.Module:
-        files.check_version(self.path, self.header["version"], VERSION)
         model = self.skeleton(into)
         load_weights(model, {key: t for key, t in self.tensors.items() if not key.startswith("state/")}, self.path)
         return model
 
-    def state(self) -> dict[str, Any]:
-        return _join(self.header["state"], self.tensors)
+    def state(self) -> Any:
+        with files.reading(self.path, KeyError, TypeError):
+            return _join(self.header.get("state"), self.tensors)

@@ -26,6 +26,7 @@ from lowvit.formats.onnx_skeleton import export_skeleton
 from lowvit.formats.packed import read_packed, write_packed
 from lowvit.models.build import build, describe
 from lowvit.models.card import Card
+from lowvit.quant.finite import check_finite
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import outside_quantizers
 from lowvit.quant.trace import evaluating, output_tensor
@@ -57,8 +58,7 @@ def _card(model: nn.Module) -> Card | None:
 
 
 def _on_cpu(model: nn.Module) -> nn.Module:
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise LowvitError("The model has non-finite weights. Export an earlier checkpoint.")
+    check_finite(model, "the model")
     return model if next(model.parameters()).is_cpu else copy.deepcopy(model).cpu()
 
 

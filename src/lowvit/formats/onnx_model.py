@@ -13,6 +13,7 @@ from lowvit.models.card import Card
 
 VERSION = 1
 INPUT, OUTPUT = "images", "logits"
+MARK = rb"\n\x0elowvit_version\x12"  # that key of the metadata, as protobuf writes it
 
 
 def open_session(model: Path | bytes, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
@@ -29,6 +30,7 @@ def metadata(card: Card | None) -> dict[str, str]:
 class OnnxModel(nn.Module):
     def __init__(self, path: Path) -> None:
         super().__init__()
+        self.path = path
         try:
             self.session = open_session(path)
         except Exception as error:  # ONNX Runtime's errors have no common base
@@ -36,9 +38,10 @@ class OnnxModel(nn.Module):
         stored = self.session.get_modelmeta().custom_metadata_map
         if "lowvit_version" not in stored:
             raise LowvitError(f"{path} was not exported by lowvit, so its preprocessing and classes are unknown.")
-        files.check_version(path, json.loads(stored["lowvit_version"]), VERSION)
-        if "preprocessing" in stored:
-            self.card = Card.from_json({key: json.loads(stored[key]) for key in Card.__dataclass_fields__})
+        with files.reading(path, KeyError):
+            files.check_version(path, json.loads(stored["lowvit_version"]), VERSION)
+            if "preprocessing" in stored:
+                self.card = Card.from_json({key: json.loads(stored[key]) for key in Card.__dataclass_fields__}, path)
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.from_numpy(self.session.run([OUTPUT], {INPUT: images.detach().cpu().numpy()})[0]).to(images.device)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowvit import files
 from lowvit.errors import LowvitError
 from lowvit.formats.checkpoint import ModelFile, model_header, write_file
 from lowvit.models.build import load_weights
@@ -14,7 +13,8 @@ from lowvit.models.card import Card
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers
 
-FORMAT, VERSION = "packed", 1
+FORMAT = "packed"
+MARK = rb'(?s)\A.{0,100}\\"format\\":\\"packed\\"'  # found in any packed file
 
 
 def _used(widths: np.ndarray, columns: int) -> np.ndarray:
@@ -67,7 +67,7 @@ def write_packed(path: Path, model: nn.Module, card: Card | None) -> None:
         values = ((codes + 1) / 2 if quantizer.spec.binary else codes - grid.lo).flatten(1).to(torch.uint8)
         tensors[f"{name}.weight.codes"] = torch.from_numpy(pack(values.cpu().numpy(), _row_widths(quantizer, codes)))
         tensors[f"{name}.weight.step"] = grid.step.reshape(quantizer.spec.groups, -1)[:, 0]
-    write_file(path, model_header(model, card, FORMAT, VERSION), tensors)
+    write_file(path, model_header(model, card, FORMAT), tensors)
 
 
 def _restore_weight(weight: Tensor, quantizer: WeightQuantizer, stream: Tensor, step: Tensor) -> None:
@@ -80,7 +80,6 @@ def _restore_weight(weight: Tensor, quantizer: WeightQuantizer, stream: Tensor, 
 @torch.no_grad()
 def read_packed(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
     """A model whose weights lie exactly on their codes."""
-    files.check_version(file.path, file.header["version"], VERSION)
     model, rest = file.skeleton(into), dict(file.tensors)
     try:
         for name, quantizer in quantizers(model).items():
@@ -91,7 +90,7 @@ def read_packed(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
         for name, (layer, quantizer) in quantized_weights(model).items():
             stream = rest.pop(f"{name}.weight.codes")
             _restore_weight(layer.weight, quantizer, stream, file.tensors[f"{name}.weight.step"])
-    except (KeyError, ValueError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise LowvitError(f"{file.path} is damaged ({type(error).__name__}: {error}). Export it again.") from error
     floats = _float_tensors(model)
     first = {id(tensor): key for key, tensor in floats.items()}

@@ -14,10 +14,10 @@ from lowvit.formats.checkpoint import ModelFile
 from lowvit.formats.onnx_model import OnnxModel
 from lowvit.formats.vvtq import read_vvtq
 from lowvit.models.build import from_timm, resize
+from lowvit.models.card import MAX_SIDE
 from lowvit.models.huggingface import download, from_folder
+from lowvit.paths import BEST, FLOAT, LAST
 from lowvit.quant.convert import plan_of
-
-BEST, LAST, FLOAT = "best.safetensors", "last.safetensors", "float.safetensors"  # in a run folder
 
 
 def _from_file(path: Path, into: nn.Module | None) -> nn.Module:
@@ -65,8 +65,8 @@ def load(
     The model is in evaluation mode, and its ``card`` has ``preprocessing`` and ``classes``. ``into`` is a model to
     fill from a lowvit file, for architectures that timm cannot build.
     """
-    if img_size is not None and img_size < 1:
-        raise LowvitError(f"--img-size must be at least 1, not {img_size}.")
+    if img_size is not None and not 1 <= img_size <= MAX_SIDE:
+        raise LowvitError(f"--img-size must be between 1 and {MAX_SIDE}, not {img_size}.")
     loaded = _open(os.fspath(model).removeprefix("local-dir:"), img_size, pretrained, into)
     if into is not None and loaded is not into:
         raise LowvitError(f"into= needs a file that lowvit.save wrote, and {model} is not one.")

@@ -14,6 +14,7 @@ from lowvit.models import hf_vit, sret  # noqa: F401  (importing registers them 
 from lowvit.models.card import Card, Preprocessing, card_of, with_card
 from lowvit.models.classes import name_classes
 from lowvit.quant.convert import apply_plan, plan_of
+from lowvit.quant.finite import check_finite
 
 
 def build(card: Card, **extra: Any) -> nn.Module:
@@ -24,7 +25,7 @@ def build(card: Card, **extra: Any) -> nn.Module:
     try:
         # Fixing these keeps a file's own arguments from naming weights to fetch.
         model = timm.create_model(card.architecture, pretrained=False, checkpoint_path=None, **card.args | extra)
-    except (TypeError, KeyError, ValueError, AssertionError) as error:
+    except Exception as error:  # an architecture does not check its arguments, and may fail on them in any way
         raise LowvitError(
             f"Could not build {card.architecture} with {card.args | extra}: {first_line(error)}."
         ) from error
@@ -43,6 +44,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
         listed = "; ".join(f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
         raise LowvitError(f"The weights in {source} do not fit the model ({listed}). Check the architecture.")
     model.load_state_dict(weights)
+    check_finite(model, source)
 
 
 def describe(model: Any, pretrained: bool = True) -> Card:
@@ -70,6 +72,7 @@ def from_timm(name: str, pretrained: bool) -> nn.Module:
             f"timm could not load {name}: {first_line(error)}. Check the name and the network, give a local "
             "folder, or train from random weights with --no-pretrained."
         ) from error
+    check_finite(model, name.removeprefix("local-dir:"))
     return with_card(model.eval(), describe(model))
 
 

@@ -1,12 +1,17 @@
 """What travels with a model's weights: its architecture, preprocessing and class names."""
 
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lowvit import files
 from lowvit.errors import LowvitError
+
+MAX_SIDE = 8192  # of a model's input
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,13 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3:
             raise LowvitError(f"lowvit feeds models RGB images, but this one takes {len(self.mean)} channels.")
+        if not (all(1 <= side <= MAX_SIDE for side in self.size) and self.crop_pct >= 0.1):
+            raise LowvitError(
+                f"The model asks for images of {self.size} pixels and a crop_pct of {self.crop_pct}. lowvit takes "
+                f"sides of 1 to {MAX_SIDE}, and a crop_pct of 0.1 or more. Check its configuration."
+            )
+        if not (all(map(math.isfinite, (*self.mean, *self.std))) and all(self.std)):
+            raise LowvitError(f"No image can be normalised by mean {self.mean} and std {self.std}. Check the model.")
         if self.interpolation not in ("bilinear", "bicubic") or self.crop_mode not in ("center", "squash"):
             raise LowvitError(
                 f"The model asks for {self.interpolation} resizing and {self.crop_mode} crops. Change its "
@@ -63,15 +75,11 @@ class Card:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Card":
-        def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
-            return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
-
-        nested: dict[str, Any] = {
-            "preprocessing": Preprocessing(**with_tuples(stored["preprocessing"])),
-            "args": with_tuples(stored["args"]),
-        }
-        return cls(**with_tuples(stored) | nested)
+    def from_json(cls, stored: Any, path: Path) -> "Card":
+        if isinstance(stored, dict) and isinstance(stored.get("classes"), list):  # version 1 let numbers name classes
+            stored = stored | {"classes": [str(name) if type(name) is int else name for name in stored["classes"]]}
+        card = files.typed(path, stored, cls)
+        return replace(card, args={key: tuple(v) if isinstance(v, list) else v for key, v in card.args.items()})
 
 
 def card_of(model: nn.Module) -> Card:

@@ -29,7 +29,7 @@ def name_classes(count: int, given: Sequence[str] | None, pretrained: bool = Tru
             return names, ids
         if sum(bool(_aliases(a) & _aliases(b)) for a, b in zip(given, names, strict=True)) > 0.9 * count:
             return tuple(given), ids
-    return tuple(given or map(str, range(count))), ()
+    return tuple(map(str, given or range(count))), ()
 
 
 def match_classes(folders: Sequence[str], card: Card) -> list[int | None]:

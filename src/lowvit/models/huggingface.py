@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
 from huggingface_hub import snapshot_download
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -14,8 +15,9 @@ from lowvit.console import log
 from lowvit.errors import LowvitError, first_line
 from lowvit.files import load_tensors, read_json
 from lowvit.models.build import build, from_timm, load_weights
-from lowvit.models.card import Card, Preprocessing
+from lowvit.models.card import Card, Preprocessing, card_of
 from lowvit.models.classes import name_classes
+from lowvit.models.limits import check_size
 
 _RENAMES = [
     (r"^(vit|deit|dinov2)\.", ""),
@@ -140,20 +142,32 @@ def _from_transformers(folder: Path, config: dict[str, Any], side: int | None) -
         args["reg_tokens"], weights["reg_token"] = 1, weights.pop("dist_token")
     labels = config.get("id2label") or {}
     names = name_classes(count, [labels.get(str(index), f"LABEL_{index}") for index in range(count)])
-    model = build(Card("lowvit_hf_vit", preprocessing, names[0], names[1], args))
+    card = Card("lowvit_hf_vit", preprocessing, names[0], names[1], args)
+    check_size(lambda: build(card), args, sum(map(Tensor.numel, weights.values())), folder)
+    model = build(card)
     load_weights(model, weights, folder)
     return model
+
+
+def _from_timm(folder: Path, config: dict[str, Any]) -> nn.Module:
+    name, stored_bytes = f"local-dir:{folder}", sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+    check_size(lambda: timm.create_model(name), config.get("model_args", {}), stored_bytes, folder)
+    return from_timm(name, pretrained=True)
 
 
 def from_folder(folder: Path, side: int | None) -> nn.Module:
     """A timm or transformers folder. Its config.json tells which."""
     config = read_json(folder / "config.json")
-    if "architecture" in config:
-        return from_timm(f"local-dir:{folder}", pretrained=True)
     try:
-        return _from_transformers(folder, config, side)
+        model = _from_timm(folder, config) if "architecture" in config else _from_transformers(folder, config, side)
     except KeyError as error:
         raise LowvitError(f"{folder / 'config.json'} has no {error}. Give a timm or transformers folder.") from error
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RuntimeError) as error:
+        raise LowvitError(
+            f"A value in the JSON files of {folder} does not fit: {first_line(error)}. Restore or download them."
+        ) from error
+    Card.from_json(card_of(model).to_json(), folder)  # so that the files made from this model can be read back
+    return model
 
 
 def download(hub_id: str) -> Path:

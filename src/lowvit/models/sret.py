@@ -112,7 +112,7 @@ class SReT(nn.Module):
         self.num_features, self.in_chans = 4 * width, in_chans
         self.pos_embed = nn.Parameter(trunc_normal_(torch.empty(1, width, *self._grid(img_size)), std=0.02))
         self.patch_embed = _Stem((in_chans, width // 2, width, width))
-        rates = iter(torch.linspace(0, drop_path_rate, sum(_DEPTHS)).tolist())
+        rates = iter(torch.linspace(0, drop_path_rate, sum(_DEPTHS), device="cpu").tolist())
         self.transformers = nn.ModuleList()
         for stage, depth in enumerate(_DEPTHS):
             size, blocks = width << stage, list[nn.Module]()

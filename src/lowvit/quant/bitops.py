@@ -3,18 +3,31 @@
 import torch
 from torch import Tensor, nn
 
-from lowvit.quant.attention import QAttention
-from lowvit.quant.layers import Quantized, quantized_layers, quantized_weights
+from lowvit.quant.layers import LayerPlan, Quantized, quantized_layers, quantized_weights
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, quantizers
+
+_FLOAT = torch.tensor(32.0, device="cpu")
+
+
+def _cost(plan: LayerPlan, bits: dict[str, Tensor]) -> Tensor:
+    """For one image. An operand without ``bits`` is float, and counts as 32."""
+    pairs = (("q", "k"), ("softmax", "v")) if plan.role == "attention" else (("input", "weight"),)
+    products = [bits.get(left, _FLOAT) * bits.get(right, _FLOAT) for left, right in pairs]
+    return plan.macs / len(pairs) * sum(products[1:], products[0]).mean()
 
 
 def layer_bitops(layer: Quantized) -> Tensor:
-    """For one image. Differentiable in learned widths; a float operand counts as 32 bits."""
-    found = {operand: layer.quantizer(operand) for operand in layer.OPERANDS}
-    bits = {operand: torch.tensor(32.0) if q is None else q.bits() for operand, q in found.items()}
-    if isinstance(layer, QAttention):
-        return layer.plan.macs / 2 * (bits["q"] * bits["k"] + bits["softmax"] * bits["v"]).mean()
-    return layer.plan.macs * (bits["input"] * bits["weight"]).mean()
+    """Differentiable in learned widths."""
+    return _cost(layer.plan, {operand: q.bits() for operand in layer.OPERANDS if (q := layer.quantizer(operand))})
+
+
+def least_bitops(plan: dict[str, LayerPlan]) -> float:
+    """With each learned width as low as it can go."""
+    total = 0.0
+    for layer in plan.values():
+        bits = {operand: MIN_LEARNED_BITS if spec.widths else spec.bits for operand, spec in layer.specs.items()}
+        total += _cost(layer, {operand: torch.tensor(float(width)) for operand, width in bits.items()}).item()
+    return total
 
 
 def bitops(model: nn.Module) -> Tensor:

@@ -4,13 +4,16 @@ import ctypes
 import os
 import platform
 import shutil
+import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowvit.console import log
+from lowvit.quant.compile_check import Checked
 from lowvit.quant.convert import blocks_of
 from lowvit.quant.formulas import quick_gelu
 
@@ -51,7 +54,8 @@ class _Padded:
         batched = any(isinstance(other, Tensor) and other.ndim > 1 for other in (*args, *kwargs.values()))
         if len(x) >= size or batched or not torch.is_grad_enabled():
             return self.compiled(x, *args, **kwargs)
-        padded = x.new_empty_strided((size, *x.shape[1:]), x.stride()).copy_(x[torch.arange(size) % len(x)])
+        rows = torch.arange(size, device=x.device) % len(x)
+        padded = x.new_empty_strided((size, *x.shape[1:]), x.stride()).copy_(x[rows])
         output = self.compiled(padded, *args, **kwargs)
         return output[: len(x)] if isinstance(output, Tensor) else self.compiled(x, *args, **kwargs)
 
@@ -67,33 +71,52 @@ def keep_freed_memory() -> None:
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     """Inductor, free to recompute quantized values in the backward pass instead of saving them."""
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx  # takes a second to import
 
     bans = ("ban_recompute_materialized_backward", "ban_recompute_used_far_apart", "ban_recompute_long_fusible_chains")
-    with torch._functorch.config.patch(dict.fromkeys(bans, False)), quick_gelu():
-        # By default a chain as long as GELU's is written to memory halfway.
-        return compile_fx(graph, inputs, config_patches={"realize_opcount_threshold": 150})
+    settings = {
+        "realize_opcount_threshold": 150,  # by default, a chain as long as GELU's is written to memory halfway
+        "fallback_random": True,  # draws eager mode's dropout masks, so that the two can be compared
+    }
+    with torch._functorch.config.patch(dict.fromkeys(bans, False)), config.patch(settings), quick_gelu():
+        return compile_fx(graph, inputs, config_patches=settings)
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why Inductor cannot compile for ``device`` on this machine, if it plainly cannot."""
+    if device.type == "cpu":
+        compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+        return None if shutil.which(compiler) else f"the C++ compiler {compiler} was not found. Install it or set CXX"
+    if device.type == "mps":
+        return "lowvit does not compile for Apple's GPUs"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        return "this GPU is too old for Triton"
+    if not find_spec("triton"):
+        return "the triton package is not installed"
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang", "cl"])):
+        return "Triton needs a C compiler, and none was found. Install gcc or set CC"
+    return None
 
 
 def compile(model: nn.Module) -> nn.Module:
-    """Compile the blocks of ``model`` in place and return it. Its class, keys and parameters stay the same."""
-    device = next(model.parameters()).device
+    """Compile the blocks of ``model`` in place and return it. Its class, keys and parameters stay the same.
+
+    The first training step compares each graph with eager mode, and raises ``LowvitError`` if they differ.
+    """
+    device, blocks = next(model.parameters()).device, blocks_of(model)
     if device.type == "cpu":
         keep_freed_memory()
-    compiler = os.environ.get("CXX", "g++")
-    blocks = blocks_of(model)
-    if not shutil.which(compiler):
-        log.warning(
-            "Running eagerly, which is slower: the C++ compiler %s was not found. Install it or set CXX.", compiler
-        )
+    if reason := obstacle(device) or (not blocks and "the model has no list of attention blocks to compile"):
+        log.warning("Running eagerly, which is slower: %s.", reason)
         return model
-    if not blocks:
-        log.warning("Running eagerly, which is slower: the model has no list of attention blocks to compile.")
     # Each shape of block is a separate graph of the same code; Swin has more of them than torch's default allows.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     _unify_drop_paths(list(blocks.values()), device)
-    for block in blocks.values():
+    passed: set[tuple] = set()
+    for name, block in blocks.items():
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
-        if not any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in block.modules()):
-            vars(block)["_compiled_call_impl"] = _Padded(block, vars(block)["_compiled_call_impl"])
+        call: Callable[..., Any] = Checked(name, block, vars(block)["_compiled_call_impl"], passed)
+        has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in block.modules())
+        vars(block)["_compiled_call_impl"] = call if has_batch_norm else _Padded(block, call)
     return model

@@ -163,13 +163,6 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
     return {name: asdict(layer) for name, layer in plan.items()}
 
 
-def plan_from_json(stored: dict[str, Any]) -> Plan:
-    return {
-        name: LayerPlan(**layer | {"specs": {operand: Spec(**spec) for operand, spec in layer["specs"].items()}})
-        for name, layer in stored.items()
-    }
-
-
 def width_label(layer: Quantized) -> str:
     """Such as ``W4A8``, with 32 for float and a mean where widths differ."""
 

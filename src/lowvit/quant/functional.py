@@ -79,6 +79,15 @@ def _reusing(keyword: str, spent: Tensor) -> dict[str, Any]:
     return {} if torch.compiler.is_compiling() else {keyword: spent}
 
 
+def _unshared(result: Tensor) -> Tensor:
+    """What a ``Function.forward`` must return. Inductor removes the copy.
+
+    When torch 2.11 compiles a forward whose result is also one of its intermediate tensors, as it is after an in-place
+    operation or a cast that does nothing, the backward receives zeros (pytorch/pytorch#180642).
+    """
+    return result.clone() if torch.compiler.is_compiling() else result
+
+
 def _roughly_in_steps(x: Tensor, grid: Grid) -> Tensor:
     """Multiplying is several times faster than dividing, and in a gradient the last digit does not matter."""
     inverse = grid.step.reciprocal()
@@ -117,7 +126,7 @@ class FakeQuantize(torch.autograd.Function):
         ctx.save_for_backward(x, step, offset)
         ctx.bounds, ctx.masks = (lo, hi), masks
         value = to_codes(x, Grid(step, offset, lo, hi)).mul_(step)
-        return (value if offset is None else value.add_(offset)).to(x.dtype)
+        return _unshared((value if offset is None else value.add_(offset)).to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple, get_args, get_type_hints
 from lowvit.errors import LowvitError, flag
 from lowvit.quant.quantizer import MAX_BITS
 
+# The options that shape the quantizers of weights, and of activations.
+SIDE_OPTIONS = {"w": ("weight_steps",), "a": ("attention_steps", "input_steps", "offsets", "softmax", "act_unsigned")}
+
 
 class Override(NamedTuple):
     pattern: str
@@ -71,6 +74,17 @@ class QuantOptions:
     @property
     def active(self) -> bool:
         return self.wbits is not None or self.abits is not None
+
+    def without_effect(self) -> dict[str, str]:
+        """A message for each option that is set for a kind of tensor that stays float."""
+        sides = {side for override in self.overrides() for side, bits in override.bits.items() if bits}
+        return {
+            field: f"{flag(field)} does nothing without --{side}bits."
+            for side, names in SIDE_OPTIONS.items()
+            for field in names
+            if not (getattr(self, f"{side}bits") or side in sides)
+            and getattr(self, field) != getattr(QuantOptions, field)
+        }
 
     def overrides(self) -> list[Override]:
         """Overrides and then exclusions, in the order in which they apply."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 
 from lowvit.quant import functional as fn
@@ -17,12 +19,12 @@ STEP_PER_BIT = 0.57
 class Spec:
     """What a quantizer is, apart from its learned values. Saved in every model file."""
 
-    bits: int
+    bits: Annotated[int, Meta(ge=1, le=MAX_BITS)]
     signed: bool = True
     offset: bool = False
-    groups: int = 1
+    groups: Annotated[int, Meta(ge=1)] = 1
     """Number of steps: equal runs of rows in a weight, or heads in an activation."""
-    widths: int = 0
+    widths: Annotated[int, Meta(ge=0)] = 0
     """Number of learned widths, in runs like the steps. With 0, the width is ``bits``."""
     by_token: bool = False
     """Whether the step and the offset are relative to each token's range."""
@@ -119,7 +121,9 @@ class WeightQuantizer(Quantizer):
     def grid(self, x: Tensor) -> fn.Grid:
         if not self.spec.binary:
             return super().grid(x)
-        step = x.detach().abs().reshape(self.spec.groups, -1).double().mean(1).float().clamp_min(1e-12)
+        # In float64, weights that lie on their codes give back their step exactly. Apple's GPUs have none.
+        sizes = x.detach().abs().reshape(self.spec.groups, -1).to(torch.float32 if x.is_mps else torch.float64)
+        step = sizes.mean(1).float().clamp_min(1e-12)
         return fn.Grid(self.align(step, x), None, -1.0, 1.0)
 
     def codes(self, weight: Tensor) -> Tensor:

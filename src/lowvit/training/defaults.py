@@ -4,8 +4,9 @@ import statistics
 
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from lowvit import distributed
+from lowvit import devices
 from lowvit.models.card import card_of
 from lowvit.quant.convert import blocks_of
 from lowvit.quant.layers import quantized_layers
@@ -14,12 +15,38 @@ from lowvit.quant.trace import evaluating, hooked
 
 # Compiling one shape of block takes about as long as it saves on this many quantized values.
 _VALUES_PER_COMPILE = 5e9
+# Of each weight: itself, its gradient, two Adam moments, DDP's bucket, the float model's, and four for oscillation.
+_COPIES = 10
+_PEAK_OVER_SAVED = 1.4  # of an eager step. A compiled one needs about half as much.
+_USABLE = 0.85  # of a GPU. The rest is for its context, its libraries and gaps between blocks.
 
 
 def batch_size(model: nn.Module, multiple: int) -> int:
     height, width = card_of(model).preprocessing.size
-    wanted = 128 if distributed.device().type == "cuda" else 64 if height * width <= 32**2 else 32
+    wanted = 128 if devices.current().type != "cpu" else 64 if height * width <= 32**2 else 32
     return max(round(wanted / multiple), 1) * multiple
+
+
+def saved_bytes(model: nn.Module, images: int) -> int:
+    """What an eager forward pass keeps for the backward one, parameters included."""
+    device, sizes = next(model.parameters()).device, {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[id(tensor.untyped_storage())] = tensor.untyped_storage()  # held, so that no id comes twice
+        return tensor.detach()
+
+    with evaluating(model), devices.mixed_precision(device), saved_tensors_hooks(note, lambda tensor: tensor):
+        model(torch.zeros(images, 3, *card_of(model).preprocessing.size, device=device))
+    return sum(storage.nbytes() for storage in sizes.values())
+
+
+def accumulation_steps(model: nn.Module, teacher: nn.Module | None, crops: int, memory: int) -> int:
+    """The fewest equal passes in which ``crops`` fit in ``memory`` bytes. The batch, and so the result, is the same."""
+    one, two = saved_bytes(model, 1), saved_bytes(model, 2)
+    weights = [sum(p.nbytes for p in m.parameters()) if m is not None else 0 for m in (model, teacher)]
+    spare = _USABLE * memory - _COPIES * weights[0] - weights[1] - (2 * one - two)
+    fits = (n for n in range(1, crops) if crops % n == 0 and crops / n * (two - one) * _PEAK_OVER_SAVED <= spare)
+    return next(fits, crops)
 
 
 @torch.no_grad()

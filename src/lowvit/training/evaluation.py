@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lowvit import distributed
+from lowvit import devices, distributed
 from lowvit.console import bar
 from lowvit.data.batches import centre_batches, inference_batch
 from lowvit.data.images import ImageSet
 from lowvit.data.sources import DataOptions
 from lowvit.errors import LowvitError
 from lowvit.models.card import card_of
+from lowvit.quant.finite import finite_output
 from lowvit.quant.trace import evaluating
 
 _UNIT = 2**24  # losses are summed as integers, whose sum does not depend on the order
@@ -32,9 +33,10 @@ class Score:
 
 
 @torch.no_grad()
+@devices.true_float32()
 def evaluate(model: nn.Module, images: ImageSet, options: DataOptions, judge: nn.Module | None = None) -> Score:
     """Score ``model``. For unlabelled images, the predictions of ``judge`` stand in for labels."""
-    card, device = card_of(model), distributed.device()
+    card, device = card_of(model), devices.current()
     sums = torch.zeros(4, len(card.classes), dtype=torch.int64, device=device)  # images, top-1, top-5, loss
     ranks, size = distributed.world_size(), inference_batch(card.preprocessing)
 
@@ -45,10 +47,10 @@ def evaluate(model: nn.Module, images: ImageSet, options: DataOptions, judge: nn
     with evaluating(model.to(device)), bar("Evaluating", len(images), "images") as progress:
         for x, labels in views(model):
             if judge is not None:
-                labels = judge(x if judge_views is None else next(judge_views)[0]).argmax(1)
-            logits = model(x).float()
+                labels = finite_output(judge(x if judge_views is None else next(judge_views)[0])).argmax(1)
+            logits = finite_output(model(x)).float()
             hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-            loss = (F.cross_entropy(logits, labels, reduction="none").nan_to_num(1e4).clamp_max(1e4) * _UNIT).round()
+            loss = (F.cross_entropy(logits, labels, reduction="none").clamp_max(1e4) * _UNIT).round()
             sums.index_add_(1, labels, torch.stack([torch.ones_like(loss), hits[:, 0], hits.any(1), loss]).long())
             progress.update(len(x) * ranks)
     by_class = distributed.summed(sums).tolist()

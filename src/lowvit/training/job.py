@@ -8,11 +8,13 @@ from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.data.crops import CropOptions
 from lowvit.data.sources import DataOptions
 from lowvit.errors import LowvitError, check_range, flag
+from lowvit.paths import moved_along
 from lowvit.quant.options import QuantOptions
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import OptimizerOptions
 from lowvit.training.schedule import ScheduleOptions
 from lowvit.training.start import ModelOptions
+from lowvit.training.state import RunState
 from lowvit.training.steering import SteeringOptions
 
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
@@ -20,6 +22,7 @@ _FREE = (
     "out resume data labels workers skip_unreadable download compile grad_accum_steps "
     "save_every log_every preview_every keep_every"
 )
+_MODELS = ("model", "teacher", "finetune")  # each a name or a path
 # Options that do nothing unless one of some others is given.
 _NEEDS = {
     "calib calib_images calib_steps rotate step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
@@ -40,8 +43,8 @@ class RunOptions:
     """The run's folder."""
     batch_size: int | None = None
     """Crops in an optimizer step, over all ranks. Default: 32 on a CPU (64 for tiny images), 128 on a GPU."""
-    grad_accum_steps: int = 1
-    """Split each rank's share of a batch into this many passes, to save memory."""
+    grad_accum_steps: int | None = None
+    """Split each rank's share of a batch into this many passes, to save memory. Default: as few as fit a GPU."""
     seed: int = 0
     """Seed for new weights, calibration, data order, crops and dropout."""
     compile: bool | None = None
@@ -98,10 +101,18 @@ class Job:
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
             raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")
 
+    def check_new(self) -> None:
+        """Checks for a new run alone: one of format version 1 may have begun with such options, and still resumes."""
+        self.schedule.check_new()
+        for message in self.quant.without_effect().values():
+            raise LowvitError(message)
+        if self.model.classifier_only and self.quant.learn_widths != "none":
+            raise LowvitError("--classifier-only freezes the widths that --learn-widths would train. Give one of them.")
+
     def flat(self) -> dict[str, Any]:
         """Plain values by option name, with paths made absolute."""
         values = {name: _plain(value) for group in vars(self).values() for name, value in vars(group).items()}
-        paths = {name: Path(values[name]) for name in ("model", "teacher", "finetune") if values[name]}
+        paths = {name: Path(values[name]) for name in _MODELS if values[name]}
         return values | {name: _plain(path) for name, path in paths.items() if path.exists()}
 
     def filled(self, values: dict[str, Any]) -> "Job":
@@ -112,14 +123,22 @@ class Job:
             groups[key] = replace(group, **{name: values[name] for name in unset if name in values})
         return Job(**groups)
 
-    def check_continues(self, earlier: dict[str, Any], chosen: dict[str, Any]) -> None:
-        """Fail unless this asks for the run that ``earlier`` describes, in which lowvit picked ``chosen``."""
+    def _agrees(self, name: str, value: Any, state: RunState) -> bool:
+        earlier = state.options.get(name, value)
+        if name in _FREE.split() or value == earlier or (value is None and name in state.chosen):
+            return True
+        if name not in _MODELS or not (value and earlier):
+            return False
+        if name == "teacher" and state.teacher_digest:  # it is known by its weights
+            return True
+        return Path(value).resolve() in (Path(earlier), moved_along(earlier, state.options["out"], self.run.out))
+
+    def check_continues(self, state: RunState) -> None:
+        """Fail unless this asks for the run that left ``state``."""
         differences = [
-            f"{flag(name)} was {earlier[name]} and is now {value}"
+            f"{flag(name)} was {state.options[name]} and is now {value}"
             for name, value in self.flat().items()
-            if name not in _FREE.split()
-            and value != earlier.get(name, value)
-            and not (value is None and name in chosen)
+            if not self._agrees(name, value, state)
         ]
         if differences:
             raise LowvitError(

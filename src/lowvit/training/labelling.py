@@ -1,6 +1,5 @@
 """Fill a label store, from a teacher or from an FKD folder."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,18 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowvit import distributed, files
+from lowvit import devices, distributed, files
 from lowvit.console import bar, log
 from lowvit.data import store
-from lowvit.data.batches import Reader, inference_batch, prefetch
+from lowvit.data.batches import Reader, inference_batch
 from lowvit.data.codecs import Codec, LabelType
 from lowvit.data.crops import BOX_UNIT, CropOptions, Cropper, cut, stack
 from lowvit.data.fkd import FkdFolder
 from lowvit.data.images import ImageSet
 from lowvit.data.labels import identity, read_as
+from lowvit.data.prefetch import prefetch
 from lowvit.data.sources import DataOptions
 from lowvit.errors import LowvitError, check_range
+from lowvit.formats.digest import model_digest, model_digest_version_1
+from lowvit.formats.onnx_model import OnnxModel
 from lowvit.models.card import Normalize, Preprocessing, card_of
+from lowvit.quant.finite import finite_output
 
 
 @dataclass(frozen=True)
@@ -62,22 +65,26 @@ class _Views:
         return records, stack(views, self.preprocessing)
 
 
-def _digest(model: nn.Module) -> str:
-    digest = hashlib.sha256(repr(card_of(model)).encode())
-    for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    return digest.hexdigest()
+def _teacher_digest(teacher: nn.Module, out: Path) -> str:
+    """In the form that the store in ``out`` has, if there is one."""
+    if not (out / store.MANIFEST).exists() or store.read_manifest(out).version > 1:
+        return model_digest(teacher)
+    if isinstance(teacher, OnnxModel):
+        log.warning("%s does not record its ONNX teacher's weights. If they have changed, use a new --out.", out)
+    return model_digest_version_1(teacher)
 
 
-def _fill(out: Path, manifest: store.Manifest, make: Callable[[list[int]], Iterator[np.ndarray]]) -> None:
+def _fill(
+    out: Path, manifest: store.Manifest, images: ImageSet, make: Callable[[list[int]], Iterator[np.ndarray]]
+) -> None:
     """Write this rank's share of the missing shards. ``make`` yields their records, some images at a time."""
     with ExitStack() as stack:
 
-        def start() -> list[int]:
-            stack.enter_context(files.exclusive(out))
-            return store.start(out, manifest)
+        def start() -> tuple[store.Manifest, list[int]]:
+            stack.enter_context(files.exclusive(out, "shard-"))
+            return store.start(out, manifest, images)
 
-        missing = distributed.on_first(start)
+        manifest, missing = distributed.on_first(start)
         if len(missing) < manifest.shards:
             log.warning(
                 "%d of the %d shards in %s are already done.", manifest.shards - len(missing), manifest.shards, out
@@ -90,7 +97,7 @@ def _fill(out: Path, manifest: store.Manifest, make: Callable[[list[int]], Itera
                 while sum(map(len, parts)) < len(manifest.members(shard)):
                     parts.append(next(pieces))
                     progress.update(parts[-1].size)
-                store.write_shard(out, shard, np.concatenate(parts))
+                store.Shard(out, manifest, shard).write(np.concatenate(parts))
         distributed.summed(torch.zeros(1))  # the lock is held until every rank is done
 
 
@@ -104,12 +111,12 @@ def label(
     crop: CropOptions,
     data: DataOptions,
 ) -> store.Manifest:
-    card, cropper, device = card_of(teacher), crop.for_images(images), distributed.device()
+    card, cropper, device = card_of(teacher), crop.for_images(images), devices.current()
     if not card.classes:
         raise LowvitError(f"{name} has no classifier. Give it one first, with `lowvit train` in float.")
     manifest = store.Manifest(
         teacher=name,
-        teacher_digest=_digest(teacher),
+        teacher_digest=_teacher_digest(teacher, out),
         classes=list(card.classes),
         num_classes=len(card.classes),
         label_type=options.label_type or "marginal_smoothing_k5",
@@ -130,15 +137,16 @@ def label(
         keys = [m[start : start + step] for m in map(manifest.members, shards) for start in range(0, len(m), step)]
         for records, pixels in prefetch(views, keys, data.workers):
             if len(pixels):
-                with torch.autocast("cuda", torch.bfloat16, enabled=device.type == "cuda"):
+                with devices.mixed_precision(device):
                     logits = torch.cat([model(part.to(device, non_blocking=True)) for part in pixels.split(batch)])
                 read = records["box"].any((1, 2))
                 scored = records[read].reshape(-1)
-                manifest.codec.encode((logits.float() / options.temperature).softmax(1).cpu().numpy(), scored)
+                probabilities = (finite_output(logits.float().cpu()) / options.temperature).softmax(1)
+                manifest.codec.encode(probabilities.numpy(), scored)
                 records[read] = scored.reshape(-1, options.crops)
             yield records
 
-    _fill(out, manifest, make)
+    _fill(out, manifest, images, make)
     return manifest
 
 
@@ -167,5 +175,5 @@ def convert_fkd(
         indices = [index for shard in shards for index in manifest.members(shard)]
         return (records[None] for records in prefetch(source.records, indices, workers))
 
-    _fill(out, manifest, make)
+    _fill(out, manifest, images, make)
     return manifest

@@ -1,67 +1,63 @@
-"""The training loop: when to step, log, evaluate, save and stop."""
+"""The training loop: when to step, log, validate, save and stop.
 
-import signal
+A request to stop takes effect at once, except while there are steps that the checkpoint lacks. Then all ranks finish
+their step and save.
+"""
+
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
-from lowvit import distributed, files
+from lowvit import distributed, files, signals
 from lowvit.console import bar, log
 from lowvit.data.batches import Batch
 from lowvit.errors import LowvitError
 from lowvit.formats.checkpoint import write_checkpoint
-from lowvit.formats.resolve import BEST, LAST
 from lowvit.models.card import card_of
+from lowvit.paths import BEST, LAST
 from lowvit.training import run_folder
 from lowvit.training.evaluation import Score
 from lowvit.training.job import RunOptions
+from lowvit.training.metrics import Metrics
+from lowvit.training.state import RunState, StoredScore, Summary
 from lowvit.training.stepper import Stepper
-
-
-class Interrupted(LowvitError):
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.signal_number = signal_number
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM, so that the loop can stop between two steps."""
-    received: list[int] = []
-    previous = {n: signal.signal(n, lambda number, _: received.append(number)) for n in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class Loop:
     def __init__(
-        self, stepper: Stepper, score: Callable[[nn.Module], Score], options: RunOptions, state: dict[str, Any]
+        self, stepper: Stepper, score: Callable[[nn.Module], Score], options: RunOptions, state: RunState
     ) -> None:
         """``state`` is what the last checkpoint held beside the model. Its step and scores are kept up to date."""
         assert options.batch_size is not None
         self.stepper, self.score, self.options, self.state = stepper, score, options, state
         self.model, self.folder, self.batch = stepper.model, options.out, options.batch_size
         self.steps, self.epoch_steps = stepper.schedule.steps, stepper.schedule.epoch_steps
+        self.log_every = options.log_every or self.batch * min(max(self.steps // 20, 1), 20)
+        self.saved_step = state.step
         self.results: list[Tensor] = []  # of the steps since the last log
         self.seconds = self.waited = 0.0
-        if state["stepper"]:
-            stepper.load_state_dict(state["stepper"])
-        self.metrics = (
-            run_folder.Metrics(self.folder, self.step if state["scores"] else -1) if distributed.rank() == 0 else None
-        )
+        if state.stepper:
+            stepper.load_state_dict(state.stepper)
+            state.stepper = None  # it is as large as several models
+        validated = state.scores["last"]["step"] if "last" in state.scores else -1
+        self.metrics = Metrics(self.folder, state.step, validated) if distributed.rank() == 0 else None
 
     @property
     def step(self) -> int:
         """Optimizer steps done."""
-        return self.state["step"]
+        return self.state.step
+
+    @property
+    def _awaits_validation(self) -> bool:
+        if "last" not in self.state.scores:
+            return True
+        ends_epoch = self.step % self.epoch_steps == 0 or self.step == self.steps
+        return ends_epoch and self.state.scores["last"]["step"] != self.step
 
     def _due(self, samples: int | None) -> bool:
         return samples is not None and self.step * self.batch // samples > (self.step - 1) * self.batch // samples
@@ -94,12 +90,15 @@ class Loop:
     def _write_model(self, name: str, state: dict[str, Any] | None = None) -> None:
         distributed.on_first(lambda: write_checkpoint(self.folder / name, self.model, card_of(self.model), state))
 
-    def _evaluate(self) -> None:
+    def _write_summary(self) -> None:
+        distributed.on_first(lambda: files.write_json(self.folder / run_folder.SUMMARY, self.summary()))
+
+    def _validate(self) -> None:
         distributed.copy_from_first(self.model.buffers())  # BatchNorm statistics drift apart between ranks
-        score, scores = self.score(self.model), self.state["scores"]
-        self._write("validation", score.brief() | {"epoch_seconds": self.state["epoch_seconds"]})
-        self.state["epoch_seconds"] = 0.0
-        scores["last"] = asdict(score) | {"step": self.step}
+        score, scores = self.score(self.model), self.state.scores
+        self._write("validation", score.brief() | {"epoch_seconds": self.state.epoch_seconds})
+        self.state.epoch_seconds = 0.0
+        scores["last"] = cast(StoredScore, asdict(score) | {"step": self.step})
         trained = "start" in scores
         scores.setdefault("start", scores["last"])
         # Until learned widths are settled, the model may not keep to its budget.
@@ -107,6 +106,7 @@ class Loop:
         if settled and ("best" not in scores or score.top1 >= scores["best"]["top1"]):
             scores["best"] = scores["last"]
             self._write_model(BEST)
+        self._write_summary()
         if trained:
             epoch = -(-self.step // self.epoch_steps)
             log.warning("Epoch %d: top-1 %.2f, top-5 %.2f", epoch, score.top1, score.top5)
@@ -114,67 +114,95 @@ class Loop:
             if self.options.keep_every and epoch % self.options.keep_every == 0:
                 self._write_model(f"epoch-{epoch:04}.safetensors")
 
-    def summary(self) -> dict[str, Any]:
-        kept = {key: self.state[key] for key in ("step", "seconds", "labelled", "reference_is_float", "scores")}
-        return {"version": run_folder.VERSION, "steps": self.steps, "epoch_steps": self.epoch_steps, **kept}
+    def summary(self) -> Summary:
+        return Summary(
+            version=run_folder.VERSION,
+            steps=self.steps,
+            epoch_steps=self.epoch_steps,
+            step=self.step,
+            seconds=self.state.seconds,
+            labelled=self.state.labelled,
+            reference_is_float=self.state.reference_is_float,
+            scores=self.state.scores,
+        )
 
     def _save(self) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+        if self.results:
+            self._log()
+        if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise self._diverged(self.step)
-        distributed.on_first(lambda: files.write_json(self.folder / run_folder.SUMMARY, self.summary()))
-        self._write_model(LAST, self.state | {"stepper": self.stepper.state_dict() if self.step else None})
+        self._write_model(LAST, vars(replace(self.state, stepper=self.stepper.state_dict() if self.step else None)))
+        self.saved_step = self.step
+        self._write_summary()
 
-    def _take_steps(self, batches: Iterable[Batch], received: list[int]) -> None:
-        log_every = self.options.log_every or self.batch * min(max(self.steps // 20, 1), 20)
-        with bar("Training", self.steps * self.batch, "crops", self.step * self.batch) as progress:
-            asked = time.perf_counter()
-            for batch in batches:
-                arrived = time.perf_counter()
-                self.results.append(self.stepper(self.step, batch))
-                self.state["step"] += 1
-                took = time.perf_counter() - asked
-                self.waited += arrived - asked
-                self.seconds += took
-                self.state["seconds"] += took
-                self.state["epoch_seconds"] += took
-                progress.update(self.batch)
-
-                stop = bool(distributed.summed(torch.tensor(len(received))))
-                ends_epoch = self.step % self.epoch_steps == 0 or self.step == self.steps
-                saves = stop or ends_epoch or self._due(self.options.save_every)
-                if self._due(self.options.preview_every) and distributed.rank() == 0:
-                    run_folder.write_preview(self.folder, self.step * self.batch, batch.images)
-                if saves or self._due(log_every):
-                    progress.set_postfix_str(f"loss {self._log():.4f}", refresh=False)
-                if ends_epoch:
-                    self._evaluate()
-                if saves:
-                    self._save()
-                if stop and self.step < self.steps:
-                    message = f"Stopped and saved at step {self.step} of {self.steps}. Continue with --resume auto."
-                    raise Interrupted(message, received[0] if received else signal.SIGTERM)
-                asked = time.perf_counter()
-
-    def _saving_on_bad_data(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _next_batch(self, batches: Iterator[Batch]) -> Batch:
+        """If any rank has none, or was asked to stop, all of them save and stop."""
+        problem: BaseException | None = None
         try:
-            yield from batches
-        except LowvitError:
-            if self.results and distributed.world_size() == 1:  # other ranks would not know to join in
-                self._log()
+            signals.check()
+            batch = next(batches)
+        except (LowvitError, signals.Stopped) as error:
+            problem = error
+        if problem := distributed.first_problem(problem):
+            if self.step > self.saved_step:
                 self._save()
+            raise problem
+        return batch
+
+    def _take_step(self, batches: Iterator[Batch], progress: tqdm) -> None:
+        asked = time.perf_counter()
+        batch = self._next_batch(batches)
+        self.waited += time.perf_counter() - asked
+        self.results.append(self.stepper(self.step, batch))
+        self.state.step += 1
+        took = time.perf_counter() - asked
+        self.seconds += took
+        self.state.seconds += took
+        self.state.epoch_seconds += took
+        progress.update(self.batch)
+        if self._due(self.options.preview_every) and distributed.rank() == 0:
+            run_folder.write_preview(self.folder, self.step * self.batch, batch.images)
+        if self._due(self.log_every):
+            progress.set_postfix_str(f"loss {self._log():.4f}", refresh=False)
+        if self._awaits_validation or self._due(self.options.save_every):
+            self._save()
+
+    def _finish_epoch(self, batches: Iterator[Batch], progress: tqdm) -> None:
+        try:
+            self._take_step(batches, progress)  # it may compile for minutes, and there is nothing to lose yet
+            with signals.deferred():
+                while not self._awaits_validation:
+                    self._take_step(batches, progress)
+        except Exception:
+            # Ranks cannot agree on anything after a crash, but a lone process can keep the steps before it.
+            if distributed.world_size() == 1 and self.step > self.saved_step and not self.stepper.is_updating:
+                with signals.deferred():
+                    self._save()
             raise
 
-    def run(self, batches: Iterable[Batch], reference: nn.Module | None) -> dict[str, Any]:
+    def run(self, batches: Iterator[Batch], reference: nn.Module | None) -> Summary:
         """Train to the end, and return the summary. ``reference`` is the model that the scores are compared with."""
         try:
-            if not self.state["scores"]:
-                if reference is not None:
-                    self.state["scores"]["reference"] = asdict(self.score(reference))
-                self._evaluate()
-                self._save()
-            with _deferred_signals() as received:
-                self._take_steps(self._saving_on_bad_data(batches), received)
+            with signals.explaining_crashes():
+                self._run(batches, reference)
+        except signals.Stopped as stop:
+            message = f"Stopped and saved at step {self.saved_step} of {self.steps}. Continue with --resume auto."
+            raise signals.Stopped(stop.number, message) from None
         finally:
             if self.metrics:
                 self.metrics.close()
         return self.summary()
+
+    def _run(self, batches: Iterator[Batch], reference: nn.Module | None) -> None:
+        is_new = not self.state.scores
+        if is_new and reference is not None:
+            self.state.scores["reference"] = cast(StoredScore, asdict(self.score(reference)))
+        with bar("Training", self.steps * self.batch, "crops", self.step * self.batch) as progress:
+            while self._awaits_validation or self.step < self.steps:
+                if not self._awaits_validation:
+                    self._finish_epoch(batches, progress)
+                self._validate()
+                # Other scores wait for the next save. A run that stops before it just validates again.
+                if is_new or self.step == self.steps:
+                    self._save()
+                is_new = False

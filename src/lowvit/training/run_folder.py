@@ -18,19 +18,21 @@ from typing import Any
 import torch
 import yaml
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 from torchvision.utils import save_image
 
-from lowvit import distributed, files
+from lowvit import __version__, devices, distributed, files, signals
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.formats.resolve import LAST
+from lowvit.paths import BEST, CONFIG, FLOAT, LAST, is_run
 from lowvit.quant.quantizer import quantizers
+from lowvit.training import metrics
+from lowvit.training.state import Summary
 
-CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+SUMMARY = "summary.json"
+CHECKPOINTS = (LAST, BEST, FLOAT, "epoch-")
 VERSION = 1
 _PACKAGE = Path(__file__).parent.parent
-_LIBRARIES = ("lowvit", "torch", "torchvision", "timm", "numpy", "pillow")
+_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 
 
 def has_checkpoint(folder: Path, resume: str | None) -> bool:
@@ -40,7 +42,7 @@ def has_checkpoint(folder: Path, resume: str | None) -> bool:
         raise LowvitError(f"{folder} already holds a run. Continue it with --resume auto, or choose another --out.")
     if not found and resume == "must":
         raise LowvitError(f"{folder} has no {LAST} to resume. Check --out, or use --resume auto.")
-    never_saved = (folder / "log-rank0.txt").exists() and not (folder / METRICS).exists()
+    never_saved = is_run(folder) and not (folder / metrics.FILE).exists()
     if not (found or never_saved or files.is_vacant(folder)):
         raise LowvitError(f"{folder} already holds other files. Choose a new or empty folder for --out.")
     return found
@@ -57,10 +59,10 @@ def logging_to(folder: Path) -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        log.info("Rank %d of %d, on %s.", distributed.rank(), distributed.world_size(), distributed.device())
+        log.info("Rank %d of %d, on %s.", distributed.rank(), distributed.world_size(), devices.current())
         yield
-    except LowvitError as error:
-        log.info("Stopped: %s", error)
+    except (LowvitError, signals.Stopped) as error:
+        log.info("Ended: %s", error)
         raise
     finally:
         log.setLevel(level)
@@ -93,15 +95,14 @@ def write_options(folder: Path, options: dict[str, Any]) -> None:
 
 
 def write_provenance(folder: Path) -> None:
-    on_gpu = distributed.device().type == "cuda"
     environment = {
         "command": sys.argv,
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "device": torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability(),
+        "device": devices.name(devices.current()),
         "ranks": distributed.world_size(),
         "threads": torch.get_num_threads(),
-        "versions": {name: metadata.version(name) for name in _LIBRARIES},
+        "versions": {"lowvit": __version__} | {name: metadata.version(name) for name in _LIBRARIES},
         "git": {"lowvit": _git_state(_PACKAGE), "working folder": _git_state(Path.cwd())},
     }
     files.write_json(folder / "environment.json", environment)
@@ -132,34 +133,13 @@ def write_preview(folder: Path, samples: int, images: Tensor) -> None:
         save_image(images[:64].permute(0, 3, 1, 2) / 255, scratch, format="png")
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
-    # What follows the last newline is empty, or a line that a kill cut short.
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    if not (folder / SUMMARY).exists():
+def read_summary(folder: Path) -> Summary:
+    path = folder / SUMMARY
+    if not path.exists():
         raise LowvitError(f"{folder} is not a run with scores. Give the --out of `lowvit train`.")
-    summary = files.read_json(folder / SUMMARY)
-    files.check_version(folder, summary["version"], VERSION)
+    stored = files.read_json(path)
+    files.check_version(path, stored.get("version"), VERSION)
+    summary = files.typed(path, stored, Summary)
+    if not {"start", "last"} <= summary["scores"].keys():
+        raise LowvitError(f"Could not read {path}: it lacks the scores. Restore the file.")
     return summary
-
-
-class Metrics:
-    """Rows of numbers, as JSON Lines and for TensorBoard."""
-
-    def __init__(self, folder: Path, step: int) -> None:
-        """Rows after ``step`` are dropped: the work they record was lost, and will be done again."""
-        self.path = folder / METRICS
-        files.write_text(self.path, "".join(json.dumps(r) + "\n" for r in read_metrics(folder) if r["step"] <= step))
-        self.board = SummaryWriter(folder / "tensorboard", purge_step=step + 1)
-
-    def write(self, kind: str, step: int, values: dict[str, float]) -> None:
-        with self.path.open("a") as file:
-            file.write(json.dumps({"kind": kind, "step": step, **values}) + "\n")
-        for name, value in values.items():
-            self.board.add_scalar(name if "/" in name else f"{kind}/{name}", value, step)
-
-    def close(self) -> None:
-        self.board.close()

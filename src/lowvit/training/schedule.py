@@ -92,6 +92,11 @@ class ScheduleOptions:
         if self.warmup_epochs > self.epochs > 0 and not self.warmup_prefix:
             raise LowvitError("--warmup-epochs is longer than --epochs. Shorten it, or add --warmup-prefix.")
 
+    def check_new(self) -> None:
+        """Part of ``Job.check_new``."""
+        check_range(self, 0, fields="decay_milestones decay_factors lr_cycle_decay")
+        check_range(self, 0, 1, fields="lr_noise")
+
 
 def epoch_steps(images: int, batch: int) -> int:
     return math.ceil(images / batch)

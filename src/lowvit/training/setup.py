@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowvit import distributed
+from lowvit import devices, distributed
 from lowvit.calibration.pipeline import calibrate
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
@@ -17,17 +17,20 @@ from lowvit.data.labels import Labels, check_same_classes, identity, open_labels
 from lowvit.data.sources import relabel
 from lowvit.errors import LowvitError
 from lowvit.formats.checkpoint import write_checkpoint
-from lowvit.formats.resolve import FLOAT, LAST, float_twin, load
+from lowvit.formats.digest import model_digest
+from lowvit.formats.resolve import float_twin, load
 from lowvit.models.card import Card, card_of
-from lowvit.quant.bitops import bitops
-from lowvit.quant.convert import plan_of
+from lowvit.paths import FLOAT, LAST
+from lowvit.quant.bitops import bitops, least_bitops
+from lowvit.quant.convert import make_plan, plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.training import defaults, run_folder
 from lowvit.training.job import Job
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import build_optimizer
 from lowvit.training.schedule import Schedule, epoch_steps
-from lowvit.training.start import check_widths_given, nominal_widths, open_start, without_quantizers
+from lowvit.training.start import check_widths_given, nominal_widths, open_start, with_dropout, without_quantizers
+from lowvit.training.state import RunState
 
 
 def open_teachers(options: TeacherOptions, images: ImageSet, student: Card) -> tuple[Labels | None, nn.Module | None]:
@@ -44,7 +47,7 @@ def open_teachers(options: TeacherOptions, images: ImageSet, student: Card) -> t
     if options.teacher:
         teacher = load(options.teacher)
         check_same_classes(card_of(teacher).classes, len(card_of(teacher).classes), student, options.teacher)
-        return None, teacher.to(distributed.device())
+        return None, teacher.to(devices.current())
     return None, None
 
 
@@ -60,7 +63,7 @@ def check_batch(batch: int, crops: int, passes: int) -> None:
 def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None) -> dict[str, Any]:
     """Values for the options that depend on the model and the data."""
     crops = job.teaching.num_crops or (next(k for k in (4, 2, 1) if k <= labels.crops) if labels else 1)
-    passes = job.run.grad_accum_steps
+    passes = job.run.grad_accum_steps or 1
     batch = job.run.batch_size or defaults.batch_size(model, math.lcm(crops, passes) * distributed.world_size())
     check_batch(batch, crops, passes)
     schedule = Schedule(job.schedule, 1.0, epoch_steps(len(images), batch), job.run.seed)
@@ -79,6 +82,15 @@ def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None)
     return chosen
 
 
+def _check_budget(job: Job, model: nn.Module) -> None:
+    if budget := job.steering.bitops_budget:
+        least = least_bitops(make_plan(model, torch.zeros(1, 3, *card_of(model).preprocessing.size), job.quant)) / 1e9
+        if budget < least:
+            raise LowvitError(
+                f"Even with each learned width at 2 bits, the model takes {least:.4g} G BitOps. Raise --bitops-budget."
+            )
+
+
 def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, nn.Module]:
     """The quantized student, and the model that it is compared with and by default learns from."""
     reference = (float_twin(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
@@ -87,20 +99,22 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, 
     if reference is not None and job.quant == QuantOptions(*nominal_widths(start)):
         log.warning("The model already has these widths, so it keeps its steps.")
         return start, reference
+    student = without_quantizers(start) if plan_of(start) else start
+    _check_budget(job, student)
     preprocessing = card_of(start).preprocessing
     sample = images.sample(job.calibration.images(job.quant, math.prod(preprocessing.size)), job.run.seed)
     batches = [x for x, _ in centre_batches(sample, preprocessing, job.data)]
     if not batches:
         raise LowvitError("None of the calibration images can be read. Check the folder.")
-    student = without_quantizers(start) if plan_of(start) else start
     # A quantized start must stay in the basis of its reference.
     options = job.calibration if reference is None else replace(job.calibration, rotate=False)
-    original = calibrate(student.to(distributed.device()), torch.cat(batches), job.quant, options, job.run.seed)
+    original = calibrate(student.to(devices.current()), torch.cat(batches), job.quant, options, job.run.seed)
     return student, original if reference is None else reference
 
 
 def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
     """Write the run's folder as it is before the first step."""
+    job.check_new()
     torch.manual_seed(job.run.seed)
     supervised = not (job.quant.active or job.teaching.given)
     model, untrained = open_start(job.model, training, supervised)
@@ -112,11 +126,15 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
     relabel(validation, card_of(model))
     if not (validation.classes or job.quant.active or job.teaching.teacher):
         raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
-    labels, _ = open_teachers(job.teaching, training, card_of(model))
+    labels, teacher = open_teachers(job.teaching, training, card_of(model))
     given = job.flat()
     chosen = _choose(job, model, training, labels)
     job = job.filled(chosen)
-    build_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}], job.optimizer)  # fail before the slow part
+    # Fail before the slow part.
+    build_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}], job.optimizer)
+    with_dropout(model, job.model)
+    teacher_digest = None if teacher is None else model_digest(teacher)
+    del teacher
 
     folder, reference = job.run.out, None
     if job.quant.active:
@@ -130,18 +148,18 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
     options = given | chosen
     run_folder.write_options(folder, options)
     run_folder.write_provenance(folder)
-    state = {
-        "options": options,
-        "chosen": chosen,
-        "fingerprint": training.fingerprint(),
-        "labels": labels and identity(labels, training),
-        "new_classifier": untrained and job.model.pretrained,
-        "labelled": bool(validation.classes),
-        "reference_is_float": reference is not None and not plan_of(reference),
-        "step": job.run.start_epoch * epoch_steps(len(training), options["batch_size"]),
-        "seconds": 0.0,
-        "epoch_seconds": 0.0,
-        "scores": {},
-        "stepper": None,
-    }
-    write_checkpoint(folder / LAST, model, card_of(model), state)
+    state = RunState(
+        options=options,
+        chosen=chosen,
+        fingerprint=training.fingerprint(),
+        validation_fingerprint=validation.fingerprint(),
+        labels=None if labels is None else identity(labels, training),
+        teacher_digest=teacher_digest,
+        new_classifier=untrained and job.model.pretrained,
+        labelled=bool(validation.classes),
+        reference_is_float=reference is not None and not plan_of(reference),
+        step=job.run.start_epoch * epoch_steps(len(training), options["batch_size"]),
+        scores={},
+        crops_in_turn=True,
+    )
+    write_checkpoint(folder / LAST, model, card_of(model), vars(state))

@@ -41,10 +41,12 @@ class SteeringOptions:
 
 
 class Steering:
-    def __init__(self, model: nn.Module, options: SteeringOptions, steps: int) -> None:
+    def __init__(self, model: nn.Module, options: SteeringOptions, steps: int, first_step: int = 0) -> None:
         self.model, self.options, self.steps = model, options, steps
         self.widths = [width for width in learned_widths(model) if width.requires_grad]
-        self.settle_step = min(max(round(options.settle_widths_at * steps), 1), steps) if self.widths else 0
+        self.settle_step = (
+            min(max(round(options.settle_widths_at * steps), first_step + 1), steps) if self.widths else 0
+        )
         freezes = options.freeze_above is not None
         tracked = (options.track_oscillation or freezes) and quantized_weights(model)
         self.oscillation = Oscillation(model, freezes) if tracked else None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lowvit import distributed
+from lowvit import devices, distributed
 from lowvit.data.batches import Batch
 from lowvit.training.objective import Objective
 from lowvit.training.schedule import Schedule
@@ -31,11 +31,14 @@ class Stepper:
         self.model: nn.Module = objective.student
         self.optimizer, self.schedule, self.steering = optimizer, schedule, steering
         self.scale_gradients, self.clip, self.passes, self.seed = scale_gradients, clip, passes, seed
-        self.device = distributed.device()
+        self.device = devices.current()
+        self.is_updating = False
+        """Still true after an error that left the weights between two steps."""
         self.objective: nn.Module = objective
         if distributed.world_size() > 1:
             self.objective = DistributedDataParallel(objective)
 
+    @devices.when_memory_runs_out("training", "Continue with --resume auto and a higher --grad-accum-steps.")
     def __call__(self, step: int, batch: Batch) -> Tensor:
         """Returns the loss and the share of hits, left on the device so that the host need not wait."""
         # Dropout's randomness is a function of the step, so there is no generator state to lose.
@@ -50,7 +53,7 @@ class Stepper:
             )
             is_last = index + 1 == self.passes
             with nullcontext() if is_last else getattr(self.objective, "no_sync", nullcontext)():
-                with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
+                with devices.mixed_precision(self.device):
                     loss, hits = self.objective(*inputs)
                 (loss / self.passes).backward()
             results.append(torch.stack([loss.detach(), hits]))
@@ -59,10 +62,13 @@ class Stepper:
             self.scale_gradients()
         if self.clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+        self.is_updating = True
         self.optimizer.step()
         self.model.zero_grad()
         self.steering.after_update(step)
-        return torch.stack(results).mean(0)
+        result = torch.stack(results).mean(0)
+        self.is_updating = False
+        return result
 
     def _parts(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "schedule": self.schedule, "steering": self.steering}

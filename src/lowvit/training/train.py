@@ -1,22 +1,24 @@
 """Run a job. A new run and a resumed one take the same path: both start from the checkpoint in the folder."""
 
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, closing
 
 from torch import nn
 
-from lowvit import distributed, files
+from lowvit import devices, distributed, files
 from lowvit.console import log
-from lowvit.data.batches import Reader, TrainingBatches, prefetch
+from lowvit.data import listing
+from lowvit.data.batches import Reader, TrainingBatches
 from lowvit.data.images import ImageSet
-from lowvit.data.labels import identity
+from lowvit.data.labels import Labels, identity
 from lowvit.data.order import Order
+from lowvit.data.prefetch import prefetch
 from lowvit.data.sources import open_splits, relabel
 from lowvit.errors import LowvitError
 from lowvit.formats.checkpoint import ModelFile
-from lowvit.formats.resolve import FLOAT, LAST
+from lowvit.formats.digest import model_digest
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of
+from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.compiling import compile, keep_freed_memory
 from lowvit.quant.layers import INT8_IS_FAST
@@ -29,8 +31,19 @@ from lowvit.training.optimizer import StepGradientScaler, build_optimizer, param
 from lowvit.training.schedule import Schedule, epoch_steps
 from lowvit.training.setup import begin, check_batch, open_teachers
 from lowvit.training.start import with_dropout
+from lowvit.training.state import RunState, Summary
 from lowvit.training.steering import Steering
 from lowvit.training.stepper import Stepper
+
+
+def _accumulation_steps(job: Job, objective: Objective) -> int:
+    device, crops = devices.current(), (job.run.batch_size or 0) // distributed.world_size()
+    if job.run.grad_accum_steps or device.type == "cpu":
+        return job.run.grad_accum_steps or 1
+    teacher = objective.frozen[0] if job.teaching.teacher else None
+    if (passes := defaults.accumulation_steps(objective.student, teacher, crops, devices.memory(device))) > 1:
+        log.warning("Taking each batch in %d passes, to fit the GPU. --grad-accum-steps sets this.", passes)
+    return passes
 
 
 def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool) -> Stepper:
@@ -44,9 +57,13 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
     if job.quant.learn_widths == "none":  # any widths that the model came with stay as they are
         for width in learned_widths(model):
             width.requires_grad_(False)
-    if job.quant.active and distributed.device().type == "cpu" and not INT8_IS_FAST:
-        log.warning("This processor lacks AVX-512 VNNI, so products run in float, which is slower.")
     samples = schedule.steps * (job.run.batch_size or 0) // distributed.world_size()
+    if (device := devices.current()).type == "cpu":
+        if job.quant.active and not INT8_IS_FAST:
+            log.warning("This processor lacks AVX-512 VNNI, so products run in float, which is slower.")
+    elif samples and not devices.trains_in_bf16(device):
+        log.warning("This GPU has no bf16, so training runs in float32, which is slower.")
+    passes = _accumulation_steps(job, objective) if samples else 1
     if samples and (job.run.compile or (job.run.compile is None and defaults.repays_compiling(model, samples))):
         log.warning("Compiling the blocks, so the first step is slow.")
         compile(model)
@@ -57,34 +74,60 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
         sizes = defaults.activation_sizes(model)
         scaler = StepGradientScaler(model, {q: size * (job.run.batch_size or 0) for q, size in sizes.items()})
     optimizer = build_optimizer(parameter_groups(model, job.optimizer, heads if new_classifier else []), job.optimizer)
-    steering = Steering(model, job.steering, schedule.steps)
-    passes = job.run.grad_accum_steps
+    steering = Steering(model, job.steering, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
     return Stepper(objective, optimizer, schedule, steering, scaler, job.optimizer.clip_grad, passes, job.run.seed)
 
 
-def _continue(job: Job, training: ImageSet, validation: ImageSet) -> dict[str, Any]:
-    folder, device = job.run.out, distributed.device()
+def _check_images(job: Job, state: RunState, training: ImageSet, validation: ImageSet) -> None:
+    state.validation_fingerprint = state.validation_fingerprint or validation.fingerprint()
+    for split, images, fingerprint in (
+        ("training", training, state.fingerprint),
+        ("validation", validation, state.validation_fingerprint),
+    ):
+        if images.fingerprint() != fingerprint:
+            raise LowvitError(
+                f"The {split} images have changed since {job.run.out} began. Restore them, or start a new run."
+            )
+    if distributed.rank() == 0 and not (job.run.out / listing.FILE).exists():
+        listing.write(job.run.out, {"training": training, "validation": validation})
+
+
+def _check_teachers(
+    job: Job, state: RunState, labels: Labels | None, teacher: nn.Module | None, training: ImageSet
+) -> None:
+    if state.labels != (labels and identity(labels, training)):
+        raise LowvitError(f"--labels differs from what {job.run.out} began with. Resume with its config.yaml.")
+    if teacher is not None:
+        digest = model_digest(teacher)
+        if state.teacher_digest not in (None, digest):
+            raise LowvitError(
+                f"--teacher {job.teaching.teacher} is not the model that {job.run.out} began with. Give that one, or "
+                "start a new run."
+            )
+        state.teacher_digest = digest
+
+
+def _continue(job: Job, training: ImageSet, validation: ImageSet) -> Summary:
+    folder, device = job.run.out, devices.current()
     file = distributed.on_first(lambda: ModelFile.read(folder / LAST))
-    state = file.state()
-    job.check_continues(state["options"], state["chosen"])
-    if state["fingerprint"] != training.fingerprint():
-        raise LowvitError(f"The training images have changed since {folder} began. Restore them, or start a new run.")
-    job = job.filled(state["chosen"])
+    state = RunState.of(file)
+    job.check_continues(state)
+    _check_images(job, state, training, validation)
+    job = job.filled(state.chosen)
     model = with_dropout(file.model(), job.model).to(device)
     del file
     reference: nn.Module | None = None
     if job.quant.active:
         reference = distributed.on_first(lambda: ModelFile.read(folder / FLOAT)).model().to(device)
     card, batch, crops = card_of(model), job.run.batch_size or 0, job.teaching.num_crops or 1
-    check_batch(batch, crops, job.run.grad_accum_steps)
+    check_batch(batch, crops, job.run.grad_accum_steps or 1)
     training, validation = relabel(training, card), relabel(validation, card)
     labels, teacher = open_teachers(job.teaching, training, card)
-    if state["labels"] != (labels and identity(labels, training)):
-        raise LowvitError(f"--labels differs from what {folder} began with. Resume with its config.yaml.")
+    _check_teachers(job, state, labels, teacher, training)
     if not labels and teacher is None:
         teacher = reference
-    if state["scores"]:
-        log.warning("Resuming at step %d.", state["step"])
+    if state.scores:
+        log.warning("Resuming at step %d.", state.step)
 
     schedule = Schedule(job.schedule, job.optimizer.lr or 0, epoch_steps(len(training), batch), job.run.seed)
     # Several crops of one image make a batch less varied, so the delicate start and end use one.
@@ -104,25 +147,28 @@ def _continue(job: Job, training: ImageSet, validation: ImageSet) -> dict[str, A
         None if (own.size, own.interpolation) == (theirs.size, theirs.interpolation) else theirs,
         distributed.rank(),
         distributed.world_size(),
+        state.crops_in_turn,
     )
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
     objective = Objective(model, teacher, reference, temperature, job.teaching.feature_weight or 0).to(device)
-    judge = None if state["labelled"] else teacher if reference is None else reference
+    judge = None if state.labelled else teacher if reference is None else reference
 
-    stepper = _stepper(job, objective, schedule, state["new_classifier"])
+    stepper = _stepper(job, objective, schedule, state.new_classifier)
     loop = Loop(stepper, lambda scored: evaluate(scored, validation, job.data, judge), job.run, state)
-    return loop.run(prefetch(batches, range(state["step"], schedule.steps), job.data.workers), reference)
+    with closing(prefetch(batches, range(state.step, schedule.steps), job.data.workers)) as upcoming:
+        return loop.run(upcoming, reference)
 
 
-def train(job: Job) -> dict[str, Any]:
+def train(job: Job) -> Summary:
     """Returns the run's summary."""
     folder = job.run.out
     with ExitStack() as stack:
-        distributed.on_first(lambda: run_folder.has_checkpoint(folder, job.run.resume))
-        training, validation = open_splits(job.data)
+        has_begun = distributed.on_first(lambda: run_folder.has_checkpoint(folder, job.run.resume))
+        earlier = distributed.on_first(lambda: listing.read(folder if has_begun else job.teaching.labels))
+        training, validation = open_splits(job.data, earlier)
 
         def claim() -> bool:
-            stack.enter_context(files.exclusive(folder))
+            stack.enter_context(files.exclusive(folder, *run_folder.CHECKPOINTS))
             return run_folder.has_checkpoint(folder, job.run.resume)
 
         resuming = distributed.on_first(claim)

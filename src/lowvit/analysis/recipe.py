@@ -1,0 +1,37 @@
+"""The options that another run needs in order to differ from this one in its widths alone."""
+
+import copy
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowvit.calibration.pipeline import CalibrationOptions
+from lowvit.console import log
+from lowvit.models.card import card_of
+from lowvit.quant.convert import Plan, make_plan, plan_of
+from lowvit.quant.options import SIDE_OPTIONS, QuantOptions
+from lowvit.quant.quantizer import quantizers
+
+_LAYOUT = (*SIDE_OPTIONS["w"], *SIDE_OPTIONS["a"])
+
+
+def _layout(plan: Plan) -> dict[str, Any]:
+    return {name: (p.peak, {op: replace(s, widths=0) for op, s in p.specs.items()}) for name, p in plan.items()}
+
+
+def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.Module) -> dict[str, Any]:
+    """Those of a run's ``stored`` options that shape and calibrate its quantizers, where they are not the default."""
+    given = {name: stored[name] for name in ("wbits", "abits", *_LAYOUT)}
+    if any(quantizer.spec.by_token for quantizer in quantizers(model).values()):
+        given["input_steps"] = "token"  # auto might choose otherwise at other widths
+    quant = QuantOptions(**given, override=tuple(stored["override"]), exclude=tuple(stored["exclude"]))
+    image = torch.zeros(1, 3, *card_of(model).preprocessing.size)
+    if _layout(make_plan(copy.deepcopy(float_model), image, quant)) != _layout(plan_of(model)):
+        log.warning("This run kept the quantizers of its --model. Add the options that shaped those to the config.")
+    for name in quant.without_effect():
+        del given[name]
+    given |= {name: stored[name] for name in ("img_size", *(field.name for field in fields(CalibrationOptions)))}
+    defaults = vars(QuantOptions()) | vars(CalibrationOptions())
+    return {name: value for name, value in given.items() if value != defaults.get(name)}

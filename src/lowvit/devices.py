@@ -1,0 +1,68 @@
+"""Which device to use, in what precision, and what to say when it runs out of memory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from lowvit.errors import LowvitError
+
+
+def current() -> torch.device:
+    """This process's GPU, or else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def check_enough_for(processes: int) -> None:
+    if 0 < (gpus := torch.cuda.device_count()) < processes:
+        raise LowvitError(
+            f"{processes} processes on this machine need a GPU each, and it shows {gpus}. Start {gpus} with --nproc "
+            "or torchrun's --nproc-per-node, or check CUDA_VISIBLE_DEVICES."
+        )
+
+
+def name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability()
+    return torch.get_device_module(device).get_device_name(device)
+
+
+def memory(device: torch.device) -> int:
+    """A GPU's size in bytes. What is free would not do for choosing defaults, since it changes between runs."""
+    return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def trains_in_bf16(device: torch.device) -> bool:
+    # Older GPUs only emulate bf16, which is slower than float32, and Inductor will not compile it for them.
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager:
+    return torch.autocast(device.type, torch.bfloat16) if trains_in_bf16(device) else nullcontext()
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Turn off TF32 and its kin. Recent GPUs use it for convolutions unasked, and it keeps only 10 bits."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        for kind in backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv:
+            stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+            kind.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def when_memory_runs_out(doing: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only torch's GPU allocator has an error class. CUDA's libraries and the CPU's allocator have words.
+        signs = ("out of memory", "_ALLOC_FAILED", "DefaultCPUAllocator")
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)):
+            raise
+        raise LowvitError(f"Ran out of memory while {doing}. {advice}") from error

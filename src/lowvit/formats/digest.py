@@ -1,0 +1,37 @@
+"""Tell one teacher from another, wherever it has moved. Runs and label stores keep these, so they must not change."""
+
+import hashlib
+import json
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.formats.onnx_model import OnnxModel
+from lowvit.models.card import card_of
+from lowvit.quant.convert import plan_of
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data
+
+
+def model_digest(model: nn.Module) -> str:
+    card = card_of(model)
+    view = card.preprocessing
+    widths = [[spec.bits for spec in layer.specs.values()] for layer in plan_of(model).values()]
+    described = [view.size, view.mean, view.std, view.interpolation, card.classes, card.args.get("act_layer"), widths]
+    digest = hashlib.sha256(json.dumps(described).encode())
+    if isinstance(model, OnnxModel):
+        digest.update(model.path.read_bytes())
+    for key, tensor in model.state_dict().items():
+        if key != "pos_embed":  # loading may resample it, with last digits that depend on the processor
+            digest.update(_bytes(tensor))
+    return digest.hexdigest()
+
+
+def model_digest_version_1(model: nn.Module) -> str:
+    """As label stores of format version 1 have it. Of an ONNX file, it sees only the card."""
+    digest = hashlib.sha256(repr(card_of(model)).encode())
+    for tensor in model.state_dict().values():
+        digest.update(_bytes(tensor))
+    return digest.hexdigest()

@@ -1,0 +1,55 @@
+"""Refuse a file that describes a far larger model than it holds, before any memory is spent on it."""
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from lowvit.errors import LowvitError
+
+MAX_ARGUMENT = 2**20  # in an architecture's arguments, other than the number of classes
+MAX_MODULES = 10_000  # timm's largest models have under 3,000
+_SPARE_VALUES = 2**27  # for buffers that are computed and not stored, such as masks
+
+
+class _TooMany(BaseException):
+    """Ends a constructor, whatever errors it catches."""
+
+
+def _numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, dict):
+        yield from _numbers([item for key, item in value.items() if key != "num_classes"])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _numbers(item)
+    elif isinstance(value, int | float):
+        yield value
+
+
+def check_size(make: Callable[[], nn.Module], args: dict[str, Any], stored_values: int, source: object) -> None:
+    """``make`` builds the architecture from ``args``. It is tried here without memory for its tensors."""
+
+    def refuse(claim: str) -> LowvitError:
+        return LowvitError(f"{source} describes a model with {claim}. Restore or download the file.")
+
+    def count_module(*_: Any) -> None:
+        if next(modules) > MAX_MODULES:
+            raise _TooMany
+
+    if not all(abs(number) <= MAX_ARGUMENT for number in _numbers(args)):
+        raise refuse(f"an argument above {MAX_ARGUMENT:,}")
+    modules = count(1)
+    try:
+        with register_module_module_registration_hook(count_module), torch.device("meta"):
+            model = make()
+    except _TooMany:
+        raise refuse(f"more than {MAX_MODULES:,} modules") from None
+    except Exception:
+        # Building it in earnest reports the error, unless the constructor only wanted to read a tensor's values.
+        return
+    values = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+    if values > 2 * stored_values + _SPARE_VALUES:
+        raise refuse(f"{values:,} values, and holds at most {stored_values:,}")

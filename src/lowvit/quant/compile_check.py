@@ -1,0 +1,107 @@
+"""Compare each compiled graph with eager mode, on the first input that it is trained on.
+
+The two never agree exactly: a last digit tips a value into another code, and that spreads. So a difference is judged
+against what eager mode itself does when its input is nudged by rounding noise. The gradient of a single step can fail
+that by chance, but a fault fails it on every attempt.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from lowvit import signals
+from lowvit.console import log
+from lowvit.errors import LowvitError, first_line, some
+from lowvit.quant.trace import output_tensor
+
+_ATTEMPTS = 8
+# The nudge, and the difference that is always allowed, both as shares.
+_FLOAT32, _HALF = (1e-5, 0.02), (2**-9, 0.1)
+_ADVICE = "Train without compiling: add --resume auto --no-compile, or leave out lowvit.compile."
+
+
+def _results(call: Callable, block: nn.Module, x: Tensor, nudge: float, seed: int) -> dict[str, Tensor]:
+    """The output for a nudged ``x``, and the gradients along a random direction."""
+    draw = partial(torch.randn, device=x.device, generator=torch.Generator(x.device).manual_seed(seed))
+    leaf = (x.detach() * (1 + nudge * draw(x.shape))).requires_grad_(x.requires_grad)
+    with torch.random.fork_rng([x.device] if x.is_cuda else []):  # each call gets the same dropout
+        output = output_tensor(call(torch.empty_like(x).copy_(leaf)))
+    found = {"the output": output.detach().float()}
+    inputs = {name: t for name, t in [("the input", leaf), *block.named_parameters()] if t.requires_grad}
+    if inputs:
+        direction = draw(output.shape, dtype=output.dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            grads = torch.autograd.grad(output, list(inputs.values()), direction, materialize_grads=True)
+        found |= {f"the gradient of {name}": grad.float() for name, grad in zip(inputs, grads, strict=True)}
+    return found
+
+
+def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable) -> list[str]:
+    """The names of the results in which two ways to call ``block`` differ by more than rounding explains."""
+    is_half = torch.is_autocast_enabled(x.device.type) or x.dtype.itemsize < 4
+    nudge, share = _HALF if is_half else _FLOAT32
+    suspects: list[str] = []
+    for seed in range(_ATTEMPTS):
+        found, expected = (_results(call, block, x, nudge, seed) for call in (compiled, eager))
+        nudged = _results(eager, block, x, 2 * nudge, seed)
+        sizes = {name: tensor.norm() for name, tensor in expected.items()}
+        least = 0.01 * torch.stack(list(sizes.values())).median()  # some gradients are zero but for rounding
+        allowed = {name: share * (sizes[name] + least) + 2 * (nudged[name] - expected[name]).norm() for name in sizes}
+        suspects = [
+            name
+            for name in suspects or sizes
+            if allowed[name].isfinite() and not (found[name] - expected[name]).norm() <= allowed[name]
+        ]
+        if not suspects:
+            break
+    return suspects
+
+
+class Checked:
+    """Calls a compiled block. Blocks that run the same graph share ``passed``, so that one is checked for all."""
+
+    def __init__(self, name: str, block: nn.Module, compiled: Callable[..., Any], passed: set[tuple]) -> None:
+        self.name, self.block, self.compiled, self.passed = name, block, compiled, passed
+        self.kind = type(block), tuple(tensor.shape for tensor in (*block.parameters(), *block.buffers()))
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        runs_graph = not torch.compiler.is_compiling() and torch._dynamo.eval_frame._stance.stance != "force_eager"
+        if runs_graph and torch.is_grad_enabled():
+            others = tuple(a if isinstance(a, int) else type(a) for a in (*args, *kwargs.values()))
+            mode = self.block.training, torch.is_autocast_enabled(x.device.type)
+            graph = self.kind, others, mode, x.shape, x.stride(), x.dtype, x.requires_grad
+            if graph not in self.passed:
+                self._check(x, args, kwargs)
+                self.passed.add(graph)
+        return self.compiled(x, *args, **kwargs)
+
+    def _check(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> None:
+        buffers = {buffer: buffer.clone() for buffer in self.block.buffers()}
+        try:
+            with (
+                saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides this from activation checkpointing
+                torch._dynamo.config.patch(optimize_ddp=False),  # DDP would cut the block into several graphs
+            ):
+                wrong = differences(
+                    self.block,
+                    x,
+                    lambda x: self.compiled(x, *args, **kwargs),
+                    lambda x: self.block._call_impl(x, *args, **kwargs),
+                )
+        except torch._dynamo.exc.TorchDynamoException as error:
+            signals.check()  # a scheduler's signal kills the compiler too
+            cause = first_line(getattr(error, "inner_exception", error))
+            raise LowvitError(f"torch could not compile {self.name}: {cause}. {_ADVICE}") from error
+        finally:
+            for buffer, before in buffers.items():
+                buffer.data.copy_(before)  # BatchNorm's statistics
+        if wrong:
+            raise LowvitError(
+                f"Compiled by torch {torch.__version__}, {self.name} differs from eager mode in {some(wrong, 3)}. "
+                f"{_ADVICE}"
+            )
+        log.info("Compiled, %s gives the output and gradients of eager mode.", self.name)

@@ -1,11 +1,12 @@
 """Time one AdamW step of a float model and of its W4A4 versions, taking turns in one process.
 
-python benchmarks/step.py [--model deit_tiny_patch16_224] [--batch-size 32] [VARIANT...]
+python benchmarks/step.py [--model deit_tiny_patch16_224] [--batch-size N] [VARIANT...]
 """
 
 import argparse
 import copy
 import ctypes
+import platform
 import statistics
 import threading
 import time
@@ -88,7 +89,8 @@ class Variant:
             before = torch.cuda.memory_allocated()
             self.step()
             return (torch.cuda.max_memory_allocated() - before) / 2**20
-        ctypes.CDLL(None).malloc_trim(0)  # or memory freed by earlier steps would hide the rise
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # or memory freed by earlier steps would hide the rise
         process, done = psutil.Process(), threading.Event()
         sizes = [process.memory_info().rss]
 
@@ -102,13 +104,14 @@ class Variant:
         return (max(sizes) - sizes[0]) / 2**20
 
 
-def main():
+def main(arguments=None):
+    """Returns each variant's time over float's."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="*", default=VARIANTS.split(), help=f"of: {VARIANTS}")
     parser.add_argument("--model", default="deit_tiny_patch16_224")
-    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--batch-size", type=int, default=32 if DEVICE.type == "cpu" else 128)
     parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     torch.manual_seed(0)
     stock = lowvit.load(args.model, pretrained=False).to(DEVICE)
     images = torch.randn(args.batch_size, 3, *stock.card.preprocessing.size, device=DEVICE)
@@ -121,12 +124,14 @@ def main():
     print(
         f"{args.model}, batch {args.batch_size}, {DEVICE}, {torch.get_num_threads()} threads, torch {torch.__version__}"
     )
-    print("| Variant | Median step (s) | Over float | Range | First step (s) | Saved (MiB) | Peak (MiB) |")
+    print("| Variant | Median step (ms) | Over float | Range | First step (s) | Saved (MiB) | Peak (MiB) |")
     print("|---" * 7 + "|")
+    medians = {}
     for variant, start in zip(variants, first, strict=True):
         ratios = [own / base for own, base in zip(variant.times, variants[0].times, strict=True)]
+        medians[variant.name] = statistics.median(ratios)
         print(
-            f"| {variant.name} | {statistics.median(variant.times):.2f} | {statistics.median(ratios):.2f} "
+            f"| {variant.name} | {1000 * statistics.median(variant.times):.0f} | {medians[variant.name]:.2f} "
             f"| {min(ratios):.2f}-{max(ratios):.2f} | {start:.0f} "
             f"| {variant.saved_mib():.0f} | {variant.peak_mib():.0f} |",
             flush=True,
@@ -134,6 +139,7 @@ def main():
     for shares in (variant.overheads[1 : args.rounds + 1] for variant in variants if variant.steering):
         spread = f"{min(shares):.1f}-{max(shares):.1f}"
         print(f"The regulariser and tracking add {statistics.median(shares):.1f}% ({spread}) to their own step.")
+    return medians
 
 
 if __name__ == "__main__":

@@ -100,9 +100,8 @@ def main():
         identical.append(a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a))
         print(f"{ranks} rank(s): all {len(a)} tensors identical to an unbroken run's: {identical[-1]}", flush=True)
     clean, seconds = sum(not found for found, _ in results), sorted(seconds for _, seconds in results)
-    print(
-        f"{clean} of {len(results)} stops were clean, in {seconds[len(seconds) // 2]:.1f} s (at most {seconds[-1]:.1f})."
-    )
+    median = seconds[len(seconds) // 2]
+    print(f"{clean} of {len(results)} stops were clean. Half took under {median:.1f} s, and all {seconds[-1]:.1f} s.")
     sys.exit(clean < len(results) or not all(identical))
 
 

@@ -15,9 +15,10 @@ from lowvit.models.build import build
 from lowvit.models.card import Card, Preprocessing
 
 SUBSET = Path(__file__).parent / "fashion" / "subset.npz"
+START = "start.safetensors"
 _ARCHITECTURE = {"img_size": 28, "patch_size": 7, "embed_dim": 96, "depth": 4, "num_heads": 3, "num_classes": 10}
 _STEPS = {
-    "Train a small float ViT": "train --model @start.safetensors --data @images --out @float --epochs 8 --lr 1e-3 "
+    "Train a small float ViT": f"train --model @{START} --data @images --out @float --epochs 8 --lr 1e-3 "
     "--warmup-epochs 1",
     "Store its predictions": "label --teacher @float --data @images --crops 2 --out @labels",
     "Quantize to 4 bits, and train on those": "train --model @float --data @images --labels @labels --wbits 4 "
@@ -30,7 +31,7 @@ _STEPS = {
 }
 
 
-def _write_inputs(out: Path) -> None:
+def write_inputs(out: Path) -> None:
     with np.load(SUBSET) as subset:
         classes = tuple(subset["classes"].tolist())
         for split in "train", "val":
@@ -40,7 +41,7 @@ def _write_inputs(out: Path) -> None:
                 Image.fromarray(image).save(folder / f"{number}.png")
     torch.manual_seed(0)
     card = Card("vit_tiny_patch16_224", Preprocessing((28, 28), (0.5,) * 3, (0.5,) * 3), classes, args=_ARCHITECTURE)
-    write_checkpoint(out / "start.safetensors", build(card), card)
+    write_checkpoint(out / START, build(card), card)
 
 
 def command(*, out: Annotated[Path, OUTPUT] = Path("lowvit-demo"), config: Config = None) -> None:
@@ -54,7 +55,7 @@ def command(*, out: Annotated[Path, OUTPUT] = Path("lowvit-demo"), config: Confi
     if not files.is_vacant(out):
         raise LowvitError(f"{out} already holds files. Choose a new or empty folder for --out.")
     print("The images are part of Fashion-MNIST (Zalando Research, MIT licence).")
-    _write_inputs(out)
+    write_inputs(out)
     for title, line in _STEPS.items():
         arguments = [str(out / word[1:]) if word.startswith("@") else word for word in line.split()]
         print(f"\n# {title}\n$ lowvit {shlex.join(arguments)}", flush=True)

@@ -1,7 +1,6 @@
 """Replace the skeleton's placeholders by integer products in standard ONNX operators."""
 
 from dataclasses import dataclass, field
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from onnx import TensorProto, helper
 from torch import nn
 
+from lowvit import __version__
 from lowvit.errors import LowvitError
 from lowvit.formats.onnx_builder import Builder, Coded, Peak, array, may_saturate
 from lowvit.formats.onnx_model import OUTPUT
@@ -190,6 +190,6 @@ def lower(skeleton: onnx.ModelProto, model: nn.Module, quantized: bool = True) -
         graph,
         opset_imports=[helper.make_opsetid("", opset)],
         producer_name="lowvit",
-        producer_version=metadata.version("lowvit"),
+        producer_version=__version__,
     )
     return Lowered(proto, g.nodes, uses, g.integer_products, g.float_products)

@@ -14,7 +14,7 @@ from lowvit.cli import demo
 from lowvit.cli.main import run
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md"]
+PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md", "docs/resuming.md"]
 
 
 def blocks(page, language):

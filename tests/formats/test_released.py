@@ -1,8 +1,10 @@
 """Files written by each released format version. They must always open, and are never written again."""
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import cli, images, summary
@@ -10,9 +12,11 @@ from safetensors.torch import load_file
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.data.batches import TrainingBatches
 from lowvit.formats.checkpoint import ModelFile, write_file
+from lowvit.formats.digest import model_digest_version_1
 
-V1 = Path(__file__).parent / "version1"
+V1, V2 = (Path(__file__).parent / f"version{number}" for number in (1, 2))
 
 
 @pytest.mark.parametrize("name", ["run/best.safetensors", "packed.safetensors", "model.onnx"])
@@ -34,6 +38,46 @@ def test_a_run_resumes_on_its_label_store_and_reports(tmp_path, monkeypatch):
     assert summary(Path("run"))["step"] == 4
     cli("report run")
     assert "Each kind quantized alone" in Path("run/report.html").read_text()
+
+
+def test_a_run_of_version_1_keeps_its_order_of_crops(tmp_path, monkeypatch):
+    real, used = TrainingBatches._stored_crops, []
+    monkeypatch.setattr(TrainingBatches, "_stored_crops", lambda *args: used.append(real(*args)) or used[-1])
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "moved"))
+    cli("train --config run/config.yaml --resume must")
+    assert [int(crops[0]) for crops in used] == [1, 0, 1, 0, 1, 0, 0, 1]
+
+
+def test_an_unfinished_store_of_version_1_is_finished_as_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "moved"))
+    model = lowvit.load("run/float.safetensors")
+    assert model_digest_version_1(model) == "e1f8d672c5aca9afe8f997438593000923bca233772a7e4b2216a7382390ab1f"
+    manifest = json.loads(Path("labels/store.json").read_text())
+    Path("labels/store.json").write_text(json.dumps(manifest | {"teacher_digest": model_digest_version_1(model)}))
+    Path("labels/shard-000.npy").unlink()
+    cli("label --teacher run/float.safetensors --data images --crops 2 --out labels")
+    made, expected = np.load("labels/shard-000.npy"), np.load(V1 / "labels/shard-000.npy")
+    assert made.dtype == expected.dtype and np.array_equal(made[["box", "flip"]], expected[["box", "flip"]])
+    np.testing.assert_allclose(made["probabilities"], expected["probabilities"], atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["run/best.safetensors", "packed.safetensors"])
+def test_models_of_version_2_give_their_logits(name):
+    expected = load_file(V2 / "expected.safetensors")["logits"]
+    torch.testing.assert_close(lowvit.load(V2 / name)(images(4, 8)), expected, atol=1e-3, rtol=0)
+
+
+def test_a_run_and_a_store_of_version_2_go_on_without_an_image(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V2, tmp_path / "moved"))
+    shutil.copytree(V1 / "images", "images")
+    shutil.copy(V1 / "run/float.safetensors", "teacher.safetensors")
+    Path("images/train/red/5.png").unlink()
+    cli("train --config run/config.yaml --resume must")  # which checks its teacher's digest
+    assert summary(Path("run"))["step"] == 4
+    written = Path("labels/shard-000.npy").stat().st_mtime_ns
+    cli("label --teacher teacher.safetensors --data images --crops 2 --out labels")
+    cli("train --model teacher.safetensors --data images --labels labels --epochs 1 --out new")
+    assert Path("labels/shard-000.npy").stat().st_mtime_ns == written
 
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):

@@ -8,6 +8,7 @@ from helpers import cli, same, summary, tiny, weights, write_images
 
 import lowvit
 from lowvit import LowvitError, files
+from lowvit.calibration import pipeline
 from lowvit.formats.checkpoint import ModelFile
 from lowvit.signals import Stopped
 from lowvit.training.metrics import read_metrics
@@ -124,6 +125,26 @@ def test_an_epoch_is_saved_before_its_validation_which_stops_at_once(train, tmp_
     assert same(_tensors(whole), _tensors(broken)) and summary(whole)["scores"] == summary(broken)["scores"]
     assert [row["step"] for row in read_metrics(broken) if row["kind"] == "validation"] == [0, 6, 12, 18]
     assert len(list(broken.glob("epoch-*"))) == 3
+
+
+@pytest.mark.parametrize("effort", ["quick", "thorough --calib-steps 3"])
+def test_a_stopped_calibration_continues_from_its_last_block(train, tmp_path, monkeypatch, effort):
+    options, real, fitted = f"--wbits 3 --abits 3 --epochs 0 --calib {effort}", pipeline.round_weights, []
+
+    def counted(layer, *rest):
+        fitted.append(layer)
+        if len(fitted) == 6:  # in the second block, since each has four linear layers
+            signal.raise_signal(signal.SIGTERM)
+        real(layer, *rest)
+
+    whole, other = train(options, out="whole"), train(options, "--seed 1", out="other")
+    monkeypatch.setattr(pipeline, "round_weights", counted)
+    with pytest.raises(Stopped, match="while calibrating"):
+        train(options)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    assert same(_tensors(train(options, "--resume must")), _tensors(whole))
+    assert len(fitted) == 6 + 5 and not (tmp_path / "run/calibration").exists()
+    assert same(_tensors(train(options, "--seed 1", out="copy")), _tensors(other)) and len(fitted) == 6 + 5 + 9
 
 
 def _stop_at(step, train, monkeypatch, *words, **settings):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,13 @@ from lowvit.quant.trace import evaluating, hooked
 
 Model = TypeVar("Model", bound=nn.Module)
 Effort = Literal["ranges", "quick", "thorough"]
+
+
+class BlockStore(Protocol):
+    """Keeps the state dict of each finished block, so that a stopped calibration can continue."""
+
+    def read(self, name: str) -> dict[str, Tensor] | None: ...
+    def write(self, name: str, block: dict[str, Tensor]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -58,14 +65,20 @@ class CalibrationOptions:
 
 
 @torch.no_grad()
-def _fit(model: nn.Module, images: Tensor, importance: dict[nn.Module, Importance], stream: FloatStream | None) -> None:
+def _fit(
+    model: nn.Module,
+    images: Tensor,
+    importance: dict[nn.Module, Importance],
+    stream: FloatStream | None,
+    finished: Iterable[nn.Module] = (),
+) -> None:
     """Fit each quantizer as one forward pass reaches it, so that it sees the errors of those before it.
 
-    With a ``stream``, weights are adjusted too.
+    With a ``stream``, weights are adjusted too. ``finished`` blocks are only run.
     """
     layers = [layer for layer in quantized_layers(model).values() if isinstance(layer, Weighted)]
     activations = [q for q in quantizers(model).values() if not isinstance(q, WeightQuantizer)]
-    pending: set[nn.Module] = {*layers, *activations}
+    pending: set[nn.Module] = {*layers, *activations} - {part for block in finished for part in block.modules()}
 
     def reach(module: nn.Module, args: tuple[Tensor, ...]) -> None:
         if module not in pending:
@@ -102,22 +115,41 @@ def fit_ranges(model: nn.Module, images: Tensor) -> None:
     _fit(model, images, _weigh(model, images), stream=None)
 
 
-def _fit_to_float(model: nn.Module, original: nn.Module, images: Tensor, steps: int, seed: int) -> None:
+def _fit_to_float(
+    model: nn.Module, original: nn.Module, images: Tensor, steps: int, seed: int, store: BlockStore | None = None
+) -> None:
     importance, stream = _weigh(model, images), FloatStream(model, original, images)
+    names, finished = {block: name for name, block in blocks_of(model).items() if block in stream.twins}, set()
+    for block, name in names.items():
+        if store and (state := store.read(name)):
+            block.load_state_dict(state)
+            set_enabled(block, True)
+            finished.add(block)
+    if finished:
+        log.warning("Continuing a calibration that had finished %d of %d blocks.", len(finished), len(names))
 
     def finish(block: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
-        if not steps:
+        if block in finished:
             return output
-        return reconstruct(block, (args, kwargs, output), stream.outputs[block], importance[block], steps, seed)
+        if steps:
+            output = reconstruct(block, (args, kwargs, output), stream.outputs[block], importance[block], steps, seed)
+        if store:
+            store.write(names[block], block.state_dict())
+        return output
 
     with stream.following(finish):
-        _fit(model, images, importance, stream)
+        _fit(model, images, importance, stream, finished)
 
 
 @devices.true_float32()
 @devices.when_memory_runs_out("calibrating", "Lower --calib-images.")
 def calibrate(
-    model: nn.Module, images: Tensor, quant: QuantOptions, options: CalibrationOptions, seed: int = 0
+    model: nn.Module,
+    images: Tensor,
+    quant: QuantOptions,
+    options: CalibrationOptions,
+    seed: int = 0,
+    store: BlockStore | None = None,
 ) -> nn.Module:
     """Convert and calibrate the float ``model`` in place. Returns a float copy in the same basis."""
     plan = make_plan(model, images[:2], quant)
@@ -132,7 +164,8 @@ def calibrate(
         if options.effort(quant) == "ranges":
             fit_ranges(model, images)
         else:
-            _fit_to_float(model, original, images, options.calib_steps if options.calib == "thorough" else 0, seed)
+            steps = options.calib_steps if options.calib == "thorough" else 0
+            _fit_to_float(model, original, images, steps, seed, store)
     for module in model.modules():  # what was added takes the mode of what holds it
         for child in module.children():
             if isinstance(child, Quantizer | QAttention):

@@ -93,6 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"
     handler = StderrHandler(logging.WARNING if is_first else logging.ERROR)
     log.addHandler(handler)
+    logging.raiseExceptions = False  # a log on a full disk would print a traceback for each line
     try:
         with redirect_stderr(Unfailing(sys.stderr)), signals.handling():
             status = _exit_status(sys.argv[1:])

@@ -141,7 +141,8 @@ class Shard:
 def _replaced(folder: Path, images: ImageSet) -> list[int]:
     """The members of ``images`` whose files have changed since they were labelled."""
     listed = listing.read(folder)
-    if listed is None or not isinstance(images.source, Files):
+    then = listed and listed.splits.get("training")
+    if not (listed and then and isinstance(images.source, Files) and then.identity == images.source.identity):
         return []
     return np.flatnonzero(np.isin(images.members, list(listed.replaced("training", images.source)))).tolist()
 

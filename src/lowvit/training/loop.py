@@ -173,7 +173,7 @@ class Loop:
             with signals.deferred():
                 while not self._awaits_validation:
                     self._take_step(batches, progress)
-        except Exception:
+        except (Exception, signals.Stopped):
             # Ranks cannot agree on anything after a crash, but a lone process can keep the steps before it.
             if distributed.world_size() == 1 and self.step > self.saved_step and not self.stepper.is_updating:
                 with signals.deferred():

@@ -25,7 +25,7 @@ from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.paths import BEST, CONFIG, FLOAT, LAST, is_run
 from lowvit.quant.quantizer import quantizers
-from lowvit.training import metrics
+from lowvit.training import calibrated_blocks, metrics
 from lowvit.training.state import Summary
 
 SUMMARY = "summary.json"
@@ -40,7 +40,7 @@ def has_checkpoint(folder: Path, resume: str | None) -> bool:
     found = (folder / LAST).exists()
     if found and not resume:
         raise LowvitError(f"{folder} already holds a run. Continue it with --resume auto, or choose another --out.")
-    if not found and resume == "must":
+    if not found and resume == "must" and not (folder / calibrated_blocks.FOLDER).exists():
         raise LowvitError(f"{folder} has no {LAST} to resume. Check --out, or use --resume auto.")
     never_saved = is_run(folder) and not (folder / metrics.FILE).exists()
     if not (found or never_saved or files.is_vacant(folder)):

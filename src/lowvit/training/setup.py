@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowvit import devices, distributed
+from lowvit import __version__, devices, distributed, signals
 from lowvit.calibration.pipeline import calibrate
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
@@ -24,7 +24,7 @@ from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import bitops, least_bitops
 from lowvit.quant.convert import make_plan, plan_of
 from lowvit.quant.options import QuantOptions
-from lowvit.training import defaults, run_folder
+from lowvit.training import calibrated_blocks, defaults, run_folder
 from lowvit.training.job import Job
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import build_optimizer
@@ -108,7 +108,21 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, 
         raise LowvitError("None of the calibration images can be read. Check the folder.")
     # A quantized start must stay in the basis of its reference.
     options = job.calibration if reference is None else replace(job.calibration, rotate=False)
-    original = calibrate(student.to(devices.current()), torch.cat(batches), job.quant, options, job.run.seed)
+    calibration = torch.cat(batches)
+    made_from = (
+        __version__,
+        model_digest(student),
+        sample.fingerprint(),
+        len(calibration),
+        job.quant,
+        options,
+        job.run.seed,
+    )
+    store = calibrated_blocks.CalibratedBlocks(job.run.out, repr(made_from))
+    try:
+        original = calibrate(student.to(devices.current()), calibration, job.quant, options, job.run.seed, store)
+    except signals.Stopped as stop:
+        raise signals.Stopped(stop.number, "Stopped while calibrating. Run the same command to continue.") from None
     return student, original if reference is None else reference
 
 
@@ -163,3 +177,4 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
         crops_in_turn=True,
     )
     write_checkpoint(folder / LAST, model, card_of(model), vars(state))
+    calibrated_blocks.discard(folder)

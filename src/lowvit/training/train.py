@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing
 
+import torch
 from torch import nn
 
 from lowvit import devices, distributed, files
@@ -59,7 +60,9 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
             width.requires_grad_(False)
     samples = schedule.steps * (job.run.batch_size or 0) // distributed.world_size()
     if (device := devices.current()).type == "cpu":
-        if job.quant.active and not INT8_IS_FAST:
+        if torch.backends.mps.is_available():
+            log.warning("Training on the CPU: lowvit's commands do not use Apple's GPU.")
+        elif job.quant.active and not INT8_IS_FAST:
             log.warning("This processor lacks AVX-512 VNNI, so products run in float, which is slower.")
     elif samples and not devices.trains_in_bf16(device):
         log.warning("This GPU has no bf16, so training runs in float32, which is slower.")
@@ -89,7 +92,8 @@ def _check_images(job: Job, state: RunState, training: ImageSet, validation: Ima
                 f"The {split} images have changed since {job.run.out} began. Restore them, or start a new run."
             )
     if distributed.rank() == 0 and not (job.run.out / listing.FILE).exists():
-        listing.write(job.run.out, {"training": training, "validation": validation})
+        apart = {} if validation.source is training.source else {"validation": validation}
+        listing.write(job.run.out, {"training": training} | apart)
 
 
 def _check_teachers(

@@ -1,0 +1,36 @@
+"""Each block as soon as it is calibrated, kept in the run's folder until its first checkpoint is written."""
+
+import shutil
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from lowvit.console import log
+from lowvit.errors import LowvitError
+from lowvit.formats.checkpoint import ModelFile, write_checkpoint
+
+FOLDER = "calibration"
+
+
+class CalibratedBlocks:
+    def __init__(self, run: Path, made_from: str) -> None:
+        """``made_from`` describes all that decides the result. Blocks made from anything else do not count."""
+        self.folder, self.made_from = run / FOLDER, made_from
+
+    def read(self, name: str) -> dict[str, Tensor] | None:
+        if not (path := self.folder / f"{name}.safetensors").exists():
+            return None
+        try:
+            stored = ModelFile.read(path).state()
+        except LowvitError:
+            log.warning("%s is damaged, so that block is calibrated again.", path)
+            return None
+        return stored["block"] if stored["made_from"] == self.made_from else None
+
+    def write(self, name: str, block: dict[str, Tensor]) -> None:
+        state = {"made_from": self.made_from, "block": block}
+        write_checkpoint(self.folder / f"{name}.safetensors", nn.Module(), None, state)
+
+
+def discard(run: Path) -> None:
+    shutil.rmtree(run / FOLDER, ignore_errors=True)

@@ -34,7 +34,7 @@ from lowvit.cli import demo
 from lowvit.cli.main import run
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
-from lowvit.data.sources import DataOptions, open_splits
+from lowvit.data.sources.splits import DataOptions, open_splits
 from lowvit.quant import compiling
 from lowvit.quant.convert import blocks_of
 from lowvit.training.metrics import read_metrics
@@ -86,7 +86,7 @@ class Checks:
     @cached_property
     def images(self):
         preprocessing, data = lowvit.load(self.float_run).card.preprocessing, DataOptions(self.data, workers=0)
-        batches = centre_batches(open_splits(data)[0].sample(512, seed=0), preprocessing, data)
+        batches = centre_batches(open_splits(data)[0].sample(512, seed=0), preprocessing, data, devices.current())
         return torch.cat([images for images, _ in batches]).cpu()
 
     @cached_property

@@ -14,8 +14,8 @@ from collections import Counter
 from pathlib import Path
 
 import lowvit
-from lowvit.data.sources import DataOptions, open_splits
-from lowvit.data.store import Store
+from lowvit.data.labels.store import Store
+from lowvit.data.sources.splits import DataOptions, open_splits
 
 
 def damaged(content, header):

@@ -15,8 +15,8 @@ import torch
 from onnxruntime.quantization import QuantType, quant_pre_process, quantize_dynamic
 
 import lowvit
-from lowvit.formats.export import quiet_session
-from lowvit.formats.onnx_check import INTEGER_KERNELS, optimised_operators
+from lowvit.export.exporters import quiet_session
+from lowvit.export.onnx.check import INTEGER_KERNELS, optimised_operators
 
 
 def write_files(name, folder):

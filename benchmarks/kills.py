@@ -13,8 +13,8 @@ import torch
 import torch._dynamo  # imported here, like the command, so that each forked attempt starts at once
 
 import lowvit.cli.train  # noqa: F401
+from lowvit.checkpoint.container import ModelFile
 from lowvit.cli.main import run
-from lowvit.formats.checkpoint import ModelFile
 
 KILLS = 20
 

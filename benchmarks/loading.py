@@ -16,11 +16,13 @@ from torchvision.transforms import functional as TF
 import lowvit
 from lowvit.data.batches import Reader, TrainingBatches, inference_batch
 from lowvit.data.crops import BOX_UNIT, CropOptions
+from lowvit.data.labels.store import Store
 from lowvit.data.order import Order
-from lowvit.data.sources import DataOptions, open_splits
-from lowvit.data.store import Store
+from lowvit.data.sources.splits import DataOptions, open_splits
 from lowvit.models.card import Preprocessing
 from lowvit.training.labelling import LabelOptions, label
+
+CPU = torch.device("cpu")
 
 STUDENT = Preprocessing((224, 224), (0.5,) * 3, (0.5,) * 3)
 
@@ -60,7 +62,7 @@ def main():
     parser.add_argument("--images", type=int, default=96)
     args = parser.parse_args()
     data, teacher = DataOptions(args.data), lowvit.load(args.teacher, pretrained=False)
-    images, size = open_splits(data)[0].sample(args.images, 0), inference_batch(teacher.card.preprocessing)
+    images, size = open_splits(data)[0].sample(args.images, 0), inference_batch(teacher.card.preprocessing, CPU)
     crops, batch = 4 * len(images), torch.randn(size, 3, *teacher.card.preprocessing.size)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(number)) for number in range(3)]
@@ -68,7 +70,7 @@ def main():
         compare(
             "label, against the teacher's bare forward pass",
             crops,
-            lambda: label(teacher, "", images, next(fresh), LabelOptions(), CropOptions(), data),
+            lambda: label(teacher, "", images, next(fresh), LabelOptions(), CropOptions(), data, CPU),
             lambda: [teacher(batch) for _ in range(crops // size)],
             len(folders),
         )

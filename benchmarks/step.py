@@ -18,7 +18,7 @@ from rivals import with_brevitas, with_torchao
 import lowvit
 from lowvit import devices
 from lowvit.quant.convert import blocks_of
-from lowvit.training.steering import Steering, SteeringOptions
+from lowvit.training.constraints import ConstraintOptions, Constraints
 
 VARIANTS = (
     "float float-compiled lowvit lowvit-reg lowvit-token lowvit-eager "
@@ -53,7 +53,7 @@ class Variant:
                 block.compile(dynamic=False)  # with graph breaks allowed
         self.model = model.train()
         self.optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-        self.steering = Steering(model, SteeringOptions(reg=True), steps=1) if name == "lowvit-reg" else None
+        self.constraints = Constraints(model, ConstraintOptions(reg=True), steps=1) if name == "lowvit-reg" else None
 
     def loss(self):
         with devices.mixed_precision(DEVICE):
@@ -61,10 +61,10 @@ class Variant:
 
     def step(self):
         plain = timed(lambda: self.loss().backward())
-        extra = timed(self.steering.add_gradients, 0) if self.steering else 0
+        extra = timed(self.constraints.add_gradients, 0) if self.constraints else 0
         plain += timed(self.optimizer.step) + timed(self.optimizer.zero_grad)
-        if self.steering:
-            extra += timed(self.steering.after_update, 0)
+        if self.constraints:
+            extra += timed(self.constraints.after_update, 0)
             self.overheads.append(100 * extra / plain)
         return plain + extra
 
@@ -136,7 +136,7 @@ def main(arguments=None):
             f"| {variant.saved_mib():.0f} | {variant.peak_mib():.0f} |",
             flush=True,
         )
-    for shares in (variant.overheads[1 : args.rounds + 1] for variant in variants if variant.steering):
+    for shares in (variant.overheads[1 : args.rounds + 1] for variant in variants if variant.constraints):
         spread = f"{min(shares):.1f}-{max(shares):.1f}"
         print(f"The regulariser and tracking add {statistics.median(shares):.1f}% ({spread}) to their own step.")
     return medians

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from lowvit.formats.checkpoint import ModelFile
+from lowvit.checkpoint.container import ModelFile
 from lowvit.training.metrics import read_metrics
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

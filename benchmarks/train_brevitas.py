@@ -18,16 +18,18 @@ from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.data.batches import Reader, TrainingBatches, centre_batches
 from lowvit.data.crops import CropOptions
 from lowvit.data.order import Order
-from lowvit.data.sources import DataOptions, open_splits, relabel
-from lowvit.quant.compiling import keep_freed_memory
+from lowvit.data.sources.splits import DataOptions, open_splits, relabel
+from lowvit.devices import keep_freed_memory
 from lowvit.quant.options import QuantOptions
 from lowvit.training import defaults
+from lowvit.training.constraints import ConstraintOptions, Constraints
 from lowvit.training.evaluation import evaluate
 from lowvit.training.objective import Objective
 from lowvit.training.optimizer import OptimizerOptions, build_optimizer, parameter_groups
 from lowvit.training.schedule import Schedule, ScheduleOptions, epoch_steps
-from lowvit.training.steering import Steering, SteeringOptions
 from lowvit.training.stepper import Stepper
+
+CPU = torch.device("cpu")
 
 
 def main():
@@ -41,15 +43,15 @@ def main():
     preprocessing, batch = teacher.card.preprocessing, defaults.batch_size(teacher, 1)
     training, validation = (relabel(images, teacher.card) for images in open_splits(data))
     count = CalibrationOptions().images(QuantOptions(args.bits, args.bits), math.prod(preprocessing.size))
-    sample = torch.cat([x for x, _ in centre_batches(training.sample(count, args.seed), preprocessing, data)])
+    sample = torch.cat([x for x, _ in centre_batches(training.sample(count, args.seed), preprocessing, data, CPU)])
     student = with_brevitas(copy.deepcopy(teacher), args.bits, sample)
-    scores = {"reference": evaluate(teacher, validation, data), "start": evaluate(student, validation, data)}
+    scores = {"reference": evaluate(teacher, validation, data, CPU), "start": evaluate(student, validation, data, CPU)}
 
     schedule = Schedule(ScheduleOptions(args.epochs), args.lr, epoch_steps(len(training), batch), args.seed)
     options = OptimizerOptions(lr=args.lr)
     optimizer = build_optimizer(parameter_groups(student, options, []), options)
     objective = Objective(student.train(), teacher, teacher, 1.0, 1.0).to(devices.current())
-    idle = Steering(student, SteeringOptions(), schedule.steps)  # it finds no lowvit quantizer to act on
+    idle = Constraints(student, ConstraintOptions(), schedule.steps)  # it finds no lowvit quantizer to act on
     stepper = Stepper(objective, optimizer, schedule, idle, None, None, 1, args.seed)
     order = Order(len(training), batch, args.seed)
     batches = TrainingBatches(Reader(training, data), order, CropOptions().for_images(training), preprocessing)
@@ -57,7 +59,7 @@ def main():
     for step in range(schedule.steps):
         stepper(step, batches(step))
     summary = {"step": schedule.steps, "steps": schedule.steps, "seconds": time.perf_counter() - start}
-    scores["last"] = evaluate(student, validation, data)
+    scores["last"] = evaluate(student, validation, data, CPU)
     files.write_json(args.out / "summary.json", summary | {"scores": {k: s.brief() for k, s in scores.items()}})
 
 

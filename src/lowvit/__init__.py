@@ -7,8 +7,8 @@ from lowvit.errors import LowvitError
 
 if TYPE_CHECKING:
     from lowvit.calibration.pipeline import quantize
-    from lowvit.formats.export import export_onnx, save
-    from lowvit.formats.resolve import load
+    from lowvit.export.exporters import export_onnx, save
+    from lowvit.loading import load
     from lowvit.quant.compiling import compile
 
 __all__ = ["LowvitError", "compile", "export_onnx", "load", "quantize", "save"]
@@ -17,10 +17,10 @@ __version__ = "0.1.0"
 # Imported on first use, because importing torch would make `lowvit --help` take seconds.
 _HOMES = {
     "compile": "quant.compiling",
-    "export_onnx": "formats.export",
-    "load": "formats.resolve",
+    "export_onnx": "export.exporters",
+    "load": "loading",
     "quantize": "calibration.pipeline",
-    "save": "formats.export",
+    "save": "export.exporters",
 }
 
 

@@ -1,6 +1,8 @@
 """Which device to use, in what precision, and what to say when it runs out of memory."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -34,6 +36,15 @@ def name(device: torch.device) -> str:
 def memory(device: torch.device) -> int:
     """A GPU's size in bytes. What is free would not do for choosing defaults, since it changes between runs."""
     return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed tensors to the system: faulting them in again costs a sixth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)
 
 
 def trains_in_bf16(device: torch.device) -> bool:

@@ -12,8 +12,9 @@ from helpers import cli, summary, write_images
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.cli import vvtq
-from lowvit.cli.main import _COMMANDS, main
+from lowvit.cli.main import _COMMANDS, main, run
+from lowvit.compat.flags import parse
+from lowvit.compat.options import as_words, data_options, training_options
 from lowvit.quant.convert import plan_of
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
@@ -109,7 +110,7 @@ def test_the_originals_training_line_translates():
         "--wbits 4 --abits 4 "
         "--reg --softlabel_path LABELS --finetune FLOAT --save_checkpoint_path OUT --log LOG --data IMAGENET"
     )
-    command = shlex.join(vvtq.translate(vvtq.parse(line.split()), processes=1)) + " "
+    command = f" {shlex.join(as_words(training_options(parse(line.split()))))} "
     expected = (
         "--model deit_tiny_patch16_224|--finetune FLOAT|--batch-size 1024|--weight-steps tensor|--labels LABELS|--reg"
     )
@@ -119,48 +120,58 @@ def test_the_originals_training_line_translates():
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "expected"),
     [
-        "-j 0",
-        "--num_classes 5",
-        "--num_crops 2",
-        "--soft_label_type hard",
-        "--pretrained",
-        "--drop 0.1",
-        "--drop-path 0",
-        "--act-layer relu",
-        "--act-unsigned",
-        "--use-offset",
-        "--fixed-scale",
-        "--head-wise",
-        "--mixpre",
-        "--bitops-scaler 1",
-        "--show-bit-state",
-        "--opt sgd",
-        "--wd 0",
-        "--momentum 0.5",
-        "--opt-eps 1",
-        "--opt-betas 0.5 0.6",
-        "--clip-grad 1",
-        "--start-epoch 2",
-        "--cos",
-        "--schedule 3 4",
-        "--warmup-lr 0.1",
-        "--dr 0.5",
-        "--lr-noise 0.5",
-        "-p 3",
-        "--seed 3",
-        "--cooldown-epochs 0",
+        ("-j 0", {"workers": 0}),
+        ("--num_classes 5", {"num_classes": 5}),
+        ("--num_crops 2", {"num_crops": 2}),
+        ("--soft_label_type hard", {"label_type": "hard"}),
+        ("--pretrained", {"pretrained": True}),
+        ("--drop 0.1", {"drop": 0.1}),
+        ("--drop-path 0", {"drop_path": 0}),
+        ("--act-layer relu", {"act_layer": "relu"}),
+        ("--act-unsigned", {"act_unsigned": True}),
+        ("--use-offset", {"offsets": "all"}),
+        ("--fixed-scale", {"fixed_steps": True, "step_lr": None, "scale_step_grads": False}),
+        ("--head-wise", {"weight_steps": "head", "attention_steps": "head"}),
+        ("--mixpre", {"learn_widths": "layer", "bitops_scaler": 0}),
+        ("--mixpre --bitops-scaler 1", {"learn_widths": "layer", "bitops_scaler": 1}),
+        ("--opt sgd", {"opt": "sgd", "opt_eps": None}),
+        ("--lr 0.5", {"lr": 0.5, "step_lr": 10}),
+        ("--wd 0", {"weight_decay": 0}),
+        ("--momentum 0.5", {"momentum": 0.5}),
+        ("--opt-eps 1", {"opt_eps": 1}),
+        ("--opt-betas 0.5 0.6", {"opt_betas": [0.5, 0.6]}),
+        ("--clip-grad 1", {"clip_grad": 1}),
+        ("--start-epoch 2", {"start_epoch": 2}),
+        ("--cos", {"sched": "cosine", "decay_milestones": []}),
+        ("--schedule 3 4", {"decay_milestones": [3, 4]}),
+        ("--warmup-lr 0.1", {"warmup_lr": 0.1}),
+        ("--dr 0.5", {"decay_rate": 0.5}),
+        ("--lr-noise 0.5", {"lr_noise": [0.5]}),
+        ("-p 3", {"log_every": 3 * 256}),
+        ("--seed 3", {"seed": 3}),
+        ("--cooldown-epochs 0", {"cooldown_epochs": 0}),
     ],
 )
-def test_each_original_flag_reaches_the_command(change):
-    base = "--data D --save_checkpoint_path O --wbits 4 --abits 4 --softlabel_path L --sched multistep"
-    assert vvtq.translate(vvtq.parse(base.split()), 1) != vvtq.translate(vvtq.parse(f"{base} {change}".split()), 1)
+def test_each_original_flag_sets_its_options_and_prints_a_line_that_does_too(change, expected, data, monkeypatch):
+    jobs = []
+    for command in "vvtq", "train":
+        monkeypatch.setattr(f"lowvit.cli.{command}.train_and_print", lambda job, _: jobs.append(job.flat()))
+    base = ["--data", str(data), "--save_checkpoint_path", "O", "--wbits", "4", "--abits", "4"]
+    base += ["--softlabel_path", "L", "--sched", "multistep"]
+    run(["vvtq", *base])
+    run(["vvtq", *base, *change.split()])
+    args = parse([*base, *change.split()])
+    run(["train", *as_words(training_options(args) | data_options(args, 1))])
+    before, after, typed = jobs
+    assert {name: value for name, value in after.items() if value != before[name]} == expected
+    assert typed == after
 
 
 @pytest.mark.parametrize(("width", "unused"), [("--wbits", "--softmax"), ("--abits", "--weight-steps")])
 def test_one_width_translates_without_the_other_sides_options(width, unused):
-    command = vvtq.translate(vvtq.parse(f"--data D --save_checkpoint_path O {width} 4".split()), 1)
+    command = as_words(training_options(parse(f"--data D --save_checkpoint_path O {width} 4".split())))
     assert {"--softmax", "--weight-steps"} - set(command) == {unused}
 
 
@@ -183,15 +194,16 @@ def test_vvtq_trains_and_evaluates(tmp_path, wordnet_folder, caplog, capsys):
     short = "--epochs 1 --cooldown-epochs 0 --warmup-epochs 0 -b 4 --reg --finetune"
     cli(*common, short, tmp_path / "float.pth", "--save_checkpoint_path", tmp_path / "run")
     assert plan_of(lowvit.load(tmp_path / "run"))["blocks.0.attn.qkv"].specs["weight"].groups == 3
-    cli(*common, "-e --resume", tmp_path / "run")
+    cli(*common, "-e --show-bit-state --resume", tmp_path / "run")
+    assert "M BitOps" in capsys.readouterr().out
     assert "lowvit train --" in caplog.text and "Top-1" in (tmp_path / "a.log").read_text()
 
 
 def test_the_nine_recipes_are_valid(monkeypatch, data):
     jobs = []
-    monkeypatch.setattr("lowvit.cli.train.train", lambda job: jobs.append(job))
+    monkeypatch.setattr("lowvit.cli.train.train", lambda job, device: jobs.append(job))
     monkeypatch.setattr("lowvit.cli.train.print_summary", lambda *_: None)
     for recipe in RECIPES:
         cli("train --out run --labels labels --config", recipe, "--data", data)
     assert len({(job.model.model, job.quant.wbits) for job in jobs}) == 9
-    assert all(timm.is_model(job.model.model) and job.steering.reg for job in jobs)
+    assert all(timm.is_model(job.model.model) and job.constraints.reg for job in jobs)

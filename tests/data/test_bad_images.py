@@ -6,12 +6,12 @@ import pytest
 from helpers import cli, same, summary, weights, write_images
 
 from lowvit import LowvitError
-from lowvit.data import listing
-from lowvit.data.images import scan
+from lowvit.checkpoint.container import ModelFile
+from lowvit.data.labels.store import Store
 from lowvit.data.order import Order
-from lowvit.data.sources import DataOptions, open_splits
-from lowvit.data.store import Store
-from lowvit.formats.checkpoint import ModelFile
+from lowvit.data.sources import listing
+from lowvit.data.sources.images import scan
+from lowvit.data.sources.splits import DataOptions, open_splits
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_bad_validation_image_does_not_cost_the_calibration(train, photos, mon
     with pytest.raises(LowvitError, match="Replace or remove it"):
         train("--wbits 4 --abits 4", data=photos)
     (photos / "val/red/2.png").unlink()
-    monkeypatch.setattr("lowvit.training.setup.calibrate", None)
+    monkeypatch.setattr("lowvit.training.new_run.calibrate", None)
     assert summary(train("--wbits 4 --abits 4 --resume auto", data=photos))["scores"]["last"]["images"] == 20
 
 

@@ -12,9 +12,9 @@ from PIL import Image
 from lowvit import LowvitError
 from lowvit.data.crops import CropOptions, Cropper, Crops, cut
 from lowvit.data.decode import decode
-from lowvit.data.images import scan
 from lowvit.data.order import Order
-from lowvit.data.sources import DataOptions, open_splits, open_validation, relabel
+from lowvit.data.sources.images import scan
+from lowvit.data.sources.splits import DataOptions, open_splits, open_validation, relabel
 
 RED = Image.new("RGB", (8, 6), (200, 30, 30))
 

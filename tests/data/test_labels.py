@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 import lowvit
 from lowvit import LowvitError
 from lowvit.data.batches import Reader, TrainingBatches
-from lowvit.data.codecs import KEPT, Codec
-from lowvit.data.fkd import FkdFolder
-from lowvit.data.images import scan
+from lowvit.data.labels.codecs import KEPT, Codec
+from lowvit.data.labels.fkd import FkdFolder
+from lowvit.data.labels.store import Store
 from lowvit.data.order import Order
-from lowvit.data.sources import DataOptions
-from lowvit.data.store import Store
+from lowvit.data.sources.images import scan
+from lowvit.data.sources.splits import DataOptions
 from lowvit.models.card import Normalize
 
 

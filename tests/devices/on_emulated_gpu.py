@@ -53,7 +53,7 @@ def test_a_step_keeps_to_the_device_and_never_waits_for_it(train, labels, model_
         with emulated_gpu.recording_waits() as waits[step]:
             result = real(self, step, batch)
         assert result.device == DEVICE
-        if step + 1 == self.steering.settle_step:  # a search that runs once
+        if step + 1 == self.constraints.settle_step:  # a search that runs once
             del waits[step]
         return result
 

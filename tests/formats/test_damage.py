@@ -15,9 +15,9 @@ from timm.models import save_for_hf
 
 import lowvit
 from lowvit import LowvitError, files
-from lowvit.data.images import scan
-from lowvit.data.store import Store
-from lowvit.formats.checkpoint import ModelFile, write_file
+from lowvit.checkpoint.container import ModelFile, write_file
+from lowvit.data.labels.store import Store
+from lowvit.data.sources.images import scan
 
 VERSION_1 = Path(__file__).parent / "version1"
 

@@ -13,12 +13,12 @@ from safetensors import safe_open
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.formats import export
-from lowvit.formats.onnx_builder import Builder, may_saturate
-from lowvit.formats.onnx_check import INTEGER_KERNELS, check_layers, optimised_operators
-from lowvit.formats.onnx_lowering import lower
-from lowvit.formats.onnx_skeleton import export_skeleton
-from lowvit.formats.packed import pack, unpack
+from lowvit.export import exporters as export
+from lowvit.export.onnx.builder import Builder, may_saturate
+from lowvit.export.onnx.check import INTEGER_KERNELS, check_layers, optimised_operators
+from lowvit.export.onnx.lowering import lower
+from lowvit.export.onnx.skeleton import export_skeleton
+from lowvit.export.packed import pack, unpack
 from lowvit.quant.bitops import learned_widths
 
 OPTIONS = [

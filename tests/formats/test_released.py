@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.data.batches import TrainingBatches
-from lowvit.formats.checkpoint import ModelFile, write_file
-from lowvit.formats.digest import model_digest_version_1
+from lowvit.training.digest import model_digest_version_1
 
 V1, V2 = (Path(__file__).parent / f"version{number}" for number in (1, 2))
 

@@ -12,7 +12,7 @@ from helpers import images, same, tiny, weights
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.formats.finetune import load_start
+from lowvit.checkpoint.finetune import load_start
 from lowvit.quant.quantizer import quantizers
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.quant import compiling, formulas, layers
+from lowvit.quant import compiling, layers, quick_gelu
 from lowvit.quant.compile_check import differences
 
 
@@ -33,15 +33,15 @@ def test_the_quick_gelu_is_as_exact_as_float32():
     exact = x.double().requires_grad_()
     value = torch.nn.functional.gelu(exact)
     value.sum().backward()
-    torch.testing.assert_close(formulas.gelu(x), value.float(), atol=2e-6, rtol=0)
-    torch.testing.assert_close(formulas.gelu_backward(torch.ones_like(x), x), exact.grad.float(), atol=2e-6, rtol=0)
+    torch.testing.assert_close(quick_gelu.gelu(x), value.float(), atol=2e-6, rtol=0)
+    torch.testing.assert_close(quick_gelu.gelu_backward(torch.ones_like(x), x), exact.grad.float(), atol=2e-6, rtol=0)
 
 
 def test_inductor_takes_the_quick_gelu_for_lowvit_alone():
     def operators():
         return make_fx(lambda x: torch.nn.functional.gelu(x), select_decomp_table())(torch.ones(3)).code
 
-    with formulas.quick_gelu():
+    with quick_gelu.quick_gelu():
         assert "erf" not in operators()
     assert "erf" in operators()
 

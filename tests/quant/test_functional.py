@@ -42,7 +42,7 @@ def test_the_integer_product_matches_the_plain_one(bits, signed, kind, seed):
     x_step, w_step = (torch.full(shape, 2.0 ** (2 - bits), requires_grad=True) for shape in (steps, (7, 1)))
     offset = None if kind == "plain" else torch.randn(steps, requires_grad=True)
     xg, wg = fn.Grid(x_step, offset, *fn.bounds(bits, signed)), fn.Grid(w_step, None, *fn.bounds(bits, True))
-    seen = fn.fake_quantize_plain(x, xg, masks=kind != "token")
+    seen = fn.fake_quantize_plain(x, xg, stops_clipped=kind != "token")
     plain = torch.nn.functional.linear(seen, fn.fake_quantize_plain(weight, wg), bias)
     fast = fn.IntegerLinear.apply(x, x_step, offset, xg[2:], weight, w_step, wg[2:], bias)
     leaves, grad = [t for t in (x, weight, bias, x_step, w_step, offset) if t is not None], torch.randn(9, 7)

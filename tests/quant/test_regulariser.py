@@ -14,19 +14,24 @@ from lowvit.quant.regulariser import bin_penalty, ramp
 def test_penalty_and_gradient_equal_a_plain_loop(bits, parts, seed):
     torch.manual_seed(seed)
     weight, steps = torch.randn(6, 20, requires_grad=True), (torch.rand(parts) + 1) * 2.0 ** (1 - bits)
-    (lo, hi), expected, members = fn.bounds(bits, True), 0, 0
+    (lo, hi), expected = fn.bounds(bits, True), 0
     for part, step in zip(weight.chunk(parts), steps, strict=True):
         clipped = part.clamp(lo * step, hi * step)
         codes = (clipped.detach() / step).round()
         expected = expected + (clipped - codes * step).square().mean()
         for code in codes.unique():
             inside = clipped[codes == code]
-            members += len(inside)
             expected = expected + (inside.var() if len(inside) > 1 else 0)
     value, gradient = bin_penalty(weight, fn.Grid(steps.repeat_interleave(6 // parts)[:, None], None, lo, hi), parts)
-    assert members == weight.numel()
     torch.testing.assert_close(value, expected)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, weight)[0])
+
+
+def test_penalty_and_gradient_of_a_worked_example():
+    # Bin 0 has the residuals 0.1 and -0.3. Bin 1 has -0.2, and 0 from a clipped weight. Bin -1 has 0.4 alone.
+    value, gradient = bin_penalty(torch.tensor([[0.1, -0.3, 0.8, 5, -0.6]]), fn.Grid(torch.ones(1, 1), None, -2, 1))
+    assert value.item() == pytest.approx(0.3 / 5 + 0.08 + 0.02)
+    assert gradient[0].tolist() == pytest.approx([0.04 + 0.4, -0.12 - 0.4, -0.08 - 0.2, 0, 0.16])
 
 
 def test_ramp():

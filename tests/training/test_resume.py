@@ -9,10 +9,10 @@ from helpers import cli, same, summary, tiny, weights, write_images
 import lowvit
 from lowvit import LowvitError, files
 from lowvit.calibration import pipeline
-from lowvit.formats.checkpoint import ModelFile
+from lowvit.checkpoint.container import ModelFile
 from lowvit.signals import Stopped
+from lowvit.training.constraints import Constraints
 from lowvit.training.metrics import read_metrics
-from lowvit.training.steering import Steering
 from lowvit.training.stepper import Stepper
 
 EVERYTHING = (
@@ -101,7 +101,7 @@ def test_any_crash_between_updates_keeps_the_steps_before_it(train, tmp_path, mo
         train("--resume auto")
     assert _saved_step(tmp_path / "run") == 4
     # One inside an update leaves weights that belong to no step.
-    _at_step(monkeypatch, 5, lambda: monkeypatch.setattr(Steering, "after_update", lambda *_: 1 / 0))
+    _at_step(monkeypatch, 5, lambda: monkeypatch.setattr(Constraints, "after_update", lambda *_: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         train("--resume auto")
     assert _saved_step(tmp_path / "run") == 4

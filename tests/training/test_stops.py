@@ -10,7 +10,7 @@ import psutil
 import pytest
 from helpers import cli, same, summary, weights, write_images
 
-from lowvit.formats.checkpoint import ModelFile
+from lowvit.checkpoint.container import ModelFile
 from lowvit.training.metrics import read_metrics
 
 OPTIONS = "--epochs 40 --batch-size 8 --log-every 8 --resume auto"

@@ -10,11 +10,11 @@ from helpers import cli, images, same, summary, tiny, weights, write_images
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.data.images import ImageSet
+from lowvit.data.sources.images import ImageSet
 from lowvit.quant.bitops import bitops, least_bitops
 from lowvit.quant.convert import make_plan, plan_of
 from lowvit.quant.options import QuantOptions
-from lowvit.training import setup
+from lowvit.training import new_run
 from lowvit.training.metrics import read_metrics
 
 W4 = "--wbits 4 --abits 4"
@@ -86,10 +86,10 @@ def test_new_classes_need_float_training_first(train, tmp_path):
 
 
 def test_calibration_reads_training_images_only(train, monkeypatch):
-    roots, read, calibrate = set(), ImageSet.read, setup.calibrate
+    roots, read, calibrate = set(), ImageSet.read, new_run.calibrate
     monkeypatch.setattr(ImageSet, "read", lambda self, *a, **k: roots.add(self.source.root.name) or read(self, *a, **k))
     seen = []
-    monkeypatch.setattr(setup, "calibrate", lambda *args: seen.append(set(roots)) or calibrate(*args))
+    monkeypatch.setattr(new_run, "calibrate", lambda *args: seen.append(set(roots)) or calibrate(*args))
     assert summary(train(W4, "--epochs 0"))["step"] == 0
     assert seen == [{"train"}]
 

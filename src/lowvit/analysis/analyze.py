@@ -16,8 +16,8 @@ from lowvit.analysis.sensitivity import Probe, list_parts
 from lowvit.calibration.pipeline import fit_ranges
 from lowvit.console import log, track
 from lowvit.data.batches import centre_batches
-from lowvit.data.images import ImageSet
-from lowvit.data.sources import DataOptions
+from lowvit.data.sources.images import ImageSet
+from lowvit.data.sources.splits import DataOptions
 from lowvit.models.card import card_of
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.convert import apply_plan, plan_of
@@ -52,17 +52,22 @@ def read_analysis(run: Path) -> Analysis | None:
 @devices.true_float32()
 @devices.when_memory_runs_out("analysing", "Lower --images.")
 def analyze(
-    model: nn.Module, twin: nn.Module, images: ImageSet, count: int | None, data: DataOptions
+    model: nn.Module,
+    float_model: nn.Module,
+    images: ImageSet,
+    count: int | None,
+    data: DataOptions,
+    device: torch.device,
 ) -> dict[str, Any]:
-    """Sensitivity is the float ``twin``'s under the same plan, since trained weights no longer work unrounded."""
-    device, preprocessing, plan = devices.current(), card_of(model).preprocessing, plan_of(model)
-    converted = copy.deepcopy(twin).to(device)
+    """Sensitivity is that of ``float_model`` under the same plan, since trained weights no longer work unrounded."""
+    preprocessing, plan = card_of(model).preprocessing, plan_of(model)
+    converted = copy.deepcopy(float_model).to(device)
     apply_plan(converted, plan)
     with evaluating(converted), evaluating(model.to(device)):
         parts = list_parts(converted, torch.zeros(1, 3, *preprocessing.size, device=device))
         affordable = _MACS / len(parts) / sum(layer.macs for layer in plan.values())
         sample = images.sample(count or min(max(int(affordable), 8), 512), seed=0)
-        batches, labels = zip(*centre_batches(sample, preprocessing, data), strict=True)
+        batches, labels = zip(*centre_batches(sample, preprocessing, data, device), strict=True)
         few = torch.cat(batches)[: max(32 * 224**2 // math.prod(preprocessing.size), 1)]
         started = time.perf_counter()
         probe = Probe(converted, list(batches), torch.cat(labels))

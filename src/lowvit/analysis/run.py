@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from lowvit.analysis.analyze import read_analysis
-from lowvit.formats.resolve import load_torch_model
+from lowvit.loading import load_torch_model
 from lowvit.models.card import card_of
 from lowvit.quant.bitops import bitops, layer_bitops, stored_bytes
 from lowvit.quant.convert import width_label
@@ -13,7 +13,7 @@ from lowvit.quant.layers import quantized_layers
 from lowvit.quant.quantizer import outside_quantizers
 from lowvit.training import run_folder
 from lowvit.training.metrics import read_metrics
-from lowvit.training.start import nominal_widths
+from lowvit.training.source_model import nominal_widths
 
 
 class Run:

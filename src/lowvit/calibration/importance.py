@@ -10,7 +10,7 @@ from lowvit.console import track
 from lowvit.quant.trace import hooked, output_tensor
 
 _CHUNK = 4  # images in a backward pass, which is what bounds memory here
-_TRUSTED = 8  # times the median
+_HALF_WEIGHT = 8  # times the median
 _SOFTENING = 1.5  # so that images which the model is sure of still count
 
 
@@ -29,12 +29,12 @@ class Importance:
         return self.tokens.sqrt()
 
 
-def trusted(squares: Tensor) -> Tensor:
+def half_weight_error(squares: Tensor) -> Tensor:
     """Given each token's squared error, the one at which a token counts half.
 
     Outlier tokens have errors far beyond repair, and plain least squares would spoil the others to chase them.
     """
-    return (_TRUSTED * squares.median()).clamp_min(1e-30)
+    return (_HALF_WEIGHT * squares.median()).clamp_min(1e-30)
 
 
 def _normalised(squares: Tensor) -> Tensor:

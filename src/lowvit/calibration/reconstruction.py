@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.importance import Importance, trusted
+from lowvit.calibration.importance import Importance, half_weight_error
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import quantizers
@@ -38,7 +38,7 @@ def reconstruct(
     def squares(result: Any, picked: Any = slice(None)) -> Tensor:
         return ((output_tensor(result) - target[picked]).square() * importance.channels).mean(-1, keepdim=True)
 
-    weights, limit = importance.tempered(), trusted(squares(output))
+    weights, limit = importance.tempered(), half_weight_error(squares(output))
 
     def loss(result: Any, picked: Any = slice(None)) -> Tensor:
         return ((squares(result, picked) / limit).log1p() * weights[picked]).mean()

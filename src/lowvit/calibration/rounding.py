@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lowvit.calibration.importance import trusted
+from lowvit.calibration.importance import half_weight_error
 from lowvit.calibration.ranges import fit_weight
 from lowvit.quant import functional as fn
 from lowvit.quant.layers import QLinear
@@ -49,7 +49,7 @@ def _gather(layer: QLinear, x: Tensor, wanted: Tensor | None, shares: Tensor) ->
         else:
             error = wanted[rows] - F.linear(seen, layer.weight, layer.bias)
         squares = error.square().sum(1)
-        share = shares[rows] / (1 + squares / trusted(squares))
+        share = shares[rows] / (1 + squares / half_weight_error(squares))
         weighted = seen.T * share
         sums.weight.add_(share.sum())
         sums.x.add_(weighted.sum(1))

@@ -7,16 +7,16 @@ import torch
 import yaml
 from torch import nn
 
-from lowvit import files
+from lowvit import devices, files
 from lowvit.analysis.allocation import Allocator, overrides
 from lowvit.analysis.analyze import FILE, analyze
 from lowvit.analysis.recipe import quantizer_options
+from lowvit.checkpoint.container import ModelFile
 from lowvit.cli.config import MODEL, Config, section
 from lowvit.cli.tables import print_table
-from lowvit.data.sources import DataOptions, open_splits, relabel
+from lowvit.data.sources.splits import DataOptions, open_splits, relabel
 from lowvit.errors import LowvitError, check_range
-from lowvit.formats.checkpoint import ModelFile
-from lowvit.formats.resolve import float_twin, load_torch_model
+from lowvit.loading import float_model_of, load_torch_model
 from lowvit.models.card import card_of
 from lowvit.paths import LAST
 from lowvit.quant.bitops import bitops
@@ -103,16 +103,18 @@ def command(
     if not run.is_dir():
         raise LowvitError(f"{run} is not a run's folder. Give the --out of `lowvit train`.")
     model = load_torch_model(run)
-    twin = float_twin(run, model)
-    if twin is None or plan_of(twin):
+    float_model = float_model_of(run, model)
+    if float_model is None or plan_of(float_model):
         raise LowvitError(
             f"{run} was not quantized from a float model. Make such a run with --wbits, --abits and --epochs 0."
         )
     if options.write_config:  # fail before the slow part
         files.check_replaceable(options.write_config, "a config from lowvit analyze", rb"\A# \S+ G BitOps, \S+ MB")
         _allocate(model, defaultdict(float), options)
-        kept = quantizer_options(RunState.of(ModelFile.read(run / LAST)).options, model, twin)
-    result = analyze(model, twin, relabel(open_splits(data)[0], card_of(model)), options.images, data)
+        kept = quantizer_options(RunState.of(ModelFile.read(run / LAST)).options, model, float_model)
+    result = analyze(
+        model, float_model, relabel(open_splits(data)[0], card_of(model)), options.images, data, devices.current()
+    )
     files.write_json(run / FILE, result)
     _print(result)
     print(run / FILE)

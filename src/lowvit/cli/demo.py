@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 
 from lowvit import files
+from lowvit.checkpoint.container import write_checkpoint
 from lowvit.cli.config import OUTPUT, Config
 from lowvit.cli.main import run
 from lowvit.errors import LowvitError
-from lowvit.formats.checkpoint import write_checkpoint
 from lowvit.models.build import build
 from lowvit.models.card import Card, Preprocessing
 

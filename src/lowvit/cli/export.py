@@ -6,9 +6,10 @@ from lowvit.cli.config import MODEL, OUTPUT, Config
 from lowvit.cli.tables import print_table
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.formats import onnx_model, packed
-from lowvit.formats.export import export_and_compare
-from lowvit.formats.resolve import load_torch_model
+from lowvit.export import packed
+from lowvit.export.exporters import export_and_compare
+from lowvit.export.onnx import model as onnx_model
+from lowvit.loading import load_torch_model
 from lowvit.models.card import card_of
 from lowvit.paths import BEST, FLOAT, LAST, is_run
 from lowvit.quant.convert import plan_of

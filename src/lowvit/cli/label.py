@@ -2,14 +2,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
-from lowvit import distributed
+from lowvit import devices, distributed
 from lowvit.cli.config import Config, section
 from lowvit.cli.launch import Processes, on_ranks
-from lowvit.data import listing
 from lowvit.data.crops import CropOptions
-from lowvit.data.sources import DataOptions, open_splits
+from lowvit.data.sources import listing
+from lowvit.data.sources.splits import DataOptions, open_splits
 from lowvit.errors import LowvitError, check_range
-from lowvit.formats.resolve import load
+from lowvit.loading import load
 from lowvit.training.labelling import LabelOptions, convert_fkd, label
 
 
@@ -62,7 +62,8 @@ def command(
             )
         else:
             name = str(source.teacher)
-            made = label(load(name, img_size=source.img_size), name, images, source.out, options, crop, data)
+            teacher = load(name, img_size=source.img_size)
+            made = label(teacher, name, images, source.out, options, crop, data, devices.current())
         if distributed.rank() == 0:
             size = made.codec.dtype.itemsize
             print(

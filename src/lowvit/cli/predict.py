@@ -10,7 +10,7 @@ from lowvit.cli.tables import print_table
 from lowvit.data.crops import centre, stack
 from lowvit.data.decode import decode
 from lowvit.errors import LowvitError
-from lowvit.formats.resolve import load
+from lowvit.loading import load
 from lowvit.models.card import Normalize, card_of
 from lowvit.quant.finite import finite_output
 
@@ -44,7 +44,7 @@ def command(
     network = torch.nn.Sequential(Normalize(card.preprocessing), loaded).to(device)
     found = []
     for path in images:
-        view = centre(decode(path, card.preprocessing.enough), card.preprocessing)
+        view = centre(decode(path, card.preprocessing.sufficient_side), card.preprocessing)
         logits = finite_output(network(stack([view], card.preprocessing).to(device)))
         best = logits[0].softmax(0).topk(min(top, len(card.classes)))
         found.append([(card.classes[i], p) for i, p in zip(best.indices.tolist(), best.values.tolist(), strict=True)])

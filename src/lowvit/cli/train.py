@@ -2,22 +2,22 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from lowvit import distributed
+from lowvit import devices, distributed
 from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.cli.config import GENERAL, Config, section
 from lowvit.cli.launch import Processes, on_ranks
 from lowvit.cli.tables import print_table, print_widths
 from lowvit.data.crops import CropOptions
-from lowvit.data.sources import DataOptions
-from lowvit.formats.resolve import load
+from lowvit.data.sources.splits import DataOptions
+from lowvit.loading import load
 from lowvit.quant.options import QuantOptions
+from lowvit.training.constraints import ConstraintOptions
 from lowvit.training.job import Job, RunOptions
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import OptimizerOptions
 from lowvit.training.schedule import ScheduleOptions
-from lowvit.training.start import ModelOptions
+from lowvit.training.source_model import ModelOptions
 from lowvit.training.state import Summary
-from lowvit.training.steering import SteeringOptions
 from lowvit.training.train import train
 
 
@@ -39,6 +39,15 @@ def print_summary(summary: Summary, quantized: bool) -> None:
         print(f"Training ended {lost:.2f} points below its {titles['start']} start. Try a lower --lr, or more images.")
 
 
+def train_and_print(job: Job, show_widths: bool) -> None:
+    devices.keep_freed_memory()
+    summary = train(job, devices.current())
+    if distributed.rank() == 0:
+        if show_widths:
+            print_widths(load(job.run.out))
+        print_summary(summary, job.quant.active)
+
+
 def command(
     *,
     model: Annotated[ModelOptions, section("Model", 0)],
@@ -50,7 +59,7 @@ def command(
     crop: Annotated[CropOptions, section("Crops", 6)] = CropOptions(),
     schedule: Annotated[ScheduleOptions, section("Schedule", 7)] = ScheduleOptions(),
     optimizer: Annotated[OptimizerOptions, section("Optimizer", 8)] = OptimizerOptions(),
-    steering: Annotated[SteeringOptions, section("Oscillation and learned widths", 9)] = SteeringOptions(),
+    constraints: Annotated[ConstraintOptions, section("Oscillation and learned widths", 9)] = ConstraintOptions(),
     show_widths: Annotated[bool, Parameter(group=GENERAL, help="End with each layer's widths and BitOps.")] = False,
     nproc: Processes = 1,
     config: Config = None,
@@ -59,13 +68,5 @@ def command(
 
     Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run
     """
-    job = Job(model, data, run, quant, calibration, teaching, crop, optimizer, schedule, steering)
-
-    def work() -> None:
-        summary = train(job)
-        if distributed.rank() == 0:
-            if show_widths:
-                print_widths(load(run.out))
-            print_summary(summary, quant.active)
-
-    on_ranks(nproc, work)
+    job = Job(model, data, run, quant, calibration, teaching, crop, optimizer, schedule, constraints)
+    on_ranks(nproc, lambda: train_and_print(job, show_widths))

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowvit import devices
 from lowvit.console import log
 from lowvit.data.crops import BOX_UNIT, Cropper, Crops, centre, cut, stack
 from lowvit.data.decode import UnreadableImage
-from lowvit.data.images import ImageSet
-from lowvit.data.labels import Labels
+from lowvit.data.labels.opening import Labels
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
-from lowvit.data.sources import DataOptions
+from lowvit.data.sources.images import ImageSet
+from lowvit.data.sources.splits import DataOptions
 from lowvit.errors import LowvitError
 from lowvit.models.card import Normalize, Preprocessing
 
@@ -29,11 +28,11 @@ class Reader:
     options: DataOptions
     named: set[int] = field(default_factory=set)
 
-    def read(self, index: int, enough: int, upright: bool = True) -> np.ndarray | None:
+    def read(self, index: int, sufficient_side: int, upright: bool = True) -> np.ndarray | None:
         if self.images.is_removed(index):
             return None
         try:
-            return self.images.read(index, enough, upright)
+            return self.images.read(index, sufficient_side, upright)
         except UnreadableImage as error:
             self.reject(index, str(error))
             return None
@@ -56,23 +55,29 @@ class _Centres:
     def __call__(self, indices: range) -> tuple[Tensor, Tensor]:
         views, kept = [], []
         for index in indices:
-            if (pixels := self.reader.read(index, self.preprocessing.enough)) is not None:
+            if (pixels := self.reader.read(index, self.preprocessing.sufficient_side)) is not None:
                 views.append(centre(pixels, self.preprocessing))
                 kept.append(index)
         return stack(views, self.preprocessing), torch.from_numpy(self.reader.images.labels[kept])
 
 
-def inference_batch(preprocessing: Preprocessing) -> int:
+def inference_batch(preprocessing: Preprocessing, device: torch.device) -> int:
     """A batch size that suits forward passes: on a CPU, small enough for activations to stay in cache."""
-    at_224 = 8 if devices.current().type == "cpu" else 128
+    at_224 = 8 if device.type == "cpu" else 128
     return min(max(at_224 * 224**2 // (preprocessing.size[0] * preprocessing.size[1]), 1), 256)
 
 
 def centre_batches(
-    images: ImageSet, preprocessing: Preprocessing, options: DataOptions, rank: int = 0, ranks: int = 1, size: int = 0
+    images: ImageSet,
+    preprocessing: Preprocessing,
+    options: DataOptions,
+    device: torch.device,
+    rank: int = 0,
+    ranks: int = 1,
+    size: int = 0,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Normalised evaluation views and their labels, on the device. Batches are the same for any number of ranks."""
-    size, device = size or inference_batch(preprocessing), devices.current()
+    size = size or inference_batch(preprocessing, device)
     keys = [range(start, min(start + size, len(images))) for start in range(0, len(images), size)][rank::ranks]
     normalize = Normalize(preprocessing).to(device)
     for pixels, labels in prefetch(_Centres(Reader(images, options), preprocessing), keys, options.workers):
@@ -110,7 +115,7 @@ class TrainingBatches:
     def _load(self, index: int, visit: int, count: int) -> tuple[np.ndarray, Crops, np.ndarray | None] | None:
         size = max(self.student.size, (self.teacher or self.student).size)
         if isinstance(self.source, Cropper):
-            pixels = self.reader.read(index, self.source.enough(size))
+            pixels = self.reader.read(index, self.source.sufficient_side(size))
             rng = np.random.default_rng([self.order.seed, visit, index])
             return None if pixels is None else (pixels, self.source.draw(pixels.shape, count, rng), None)
         records = self.source.records(index)[self._stored_crops(self.source.crops, index, visit, count)]

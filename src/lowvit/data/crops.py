@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lowvit.data.decode import UnreadableImage
-from lowvit.data.images import ImageSet
+from lowvit.data.sources.images import ImageSet
 from lowvit.errors import check_range
 from lowvit.models.card import Preprocessing
 
@@ -35,7 +35,7 @@ class CropOptions:
         sample, sides = images.sample(16, seed=0), []
         for index in range(len(sample)):
             try:
-                sides.append(min(sample.read(index, enough=256).shape[:2]))
+                sides.append(min(sample.read(index, sufficient_side=256).shape[:2]))
             except UnreadableImage:
                 continue  # reported when its turn comes
         return Cropper(float(np.clip((64 / np.median(sides or [256])) ** 2, 0.08, 1)), self.hflip)
@@ -51,7 +51,7 @@ class Cropper:
     min_area: float
     hflip: float
 
-    def enough(self, size: tuple[int, int]) -> int:
+    def sufficient_side(self, size: tuple[int, int]) -> int:
         """The image side at which the smallest crop still has ``size`` pixels."""
         return math.ceil(max(size) / math.sqrt(self.min_area * 3 / 4))
 

@@ -27,14 +27,14 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def decode(path: Path | str, enough: int | None = None, upright: bool = True) -> np.ndarray:
-    """Read-only uint8 (height, width, 3). A large JPEG is decoded smaller, keeping ``enough`` pixels on each side."""
+def decode(path: Path | str, sufficient_side: int | None = None, upright: bool = True) -> np.ndarray:
+    """Read-only uint8 (height, width, 3). A large JPEG is decoded smaller, but not below ``sufficient_side``."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if enough:
-                image.draft(None, (enough, enough))
+            if sufficient_side:
+                image.draft(None, (sufficient_side, sufficient_side))
             if upright:
                 ImageOps.exif_transpose(image, in_place=True)
             return np.asarray(_to_rgb(image))

@@ -42,7 +42,7 @@ class Preprocessing:
             )
 
     @property
-    def enough(self) -> int:
+    def sufficient_side(self) -> int:
         """An image side beyond which more pixels no longer change the evaluation view visibly."""
         return 3 * max(self.size)
 

@@ -52,7 +52,7 @@ class QAttention(Quantized):
         # Before it is normalised, each row peaks at 1 however flat it is. The division follows the product.
         weights = (logits.float() - logits.detach().amax(-1, keepdim=True)).exp_()
         # The peak sits at the top of the range, so masking would silence the entry that matters most.
-        quantized = self.softmax_quantizer(weights, masks=False)
+        quantized = self.softmax_quantizer(weights, stops_clipped=False)
         output = F.dropout(quantized, dropout, bool(dropout)).to(v.dtype) @ v
         return (output / weights.sum(-1, keepdim=True)).to(v.dtype)
 

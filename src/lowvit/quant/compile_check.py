@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from lowvit import signals
 from lowvit.console import log
 from lowvit.errors import LowvitError, first_line, some
+from lowvit.quant import torch_private
 from lowvit.quant.trace import output_tensor
 
 _ATTEMPTS = 8
@@ -69,7 +70,7 @@ class Checked:
         self.kind = type(block), tuple(tensor.shape for tensor in (*block.parameters(), *block.buffers()))
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        runs_graph = not torch.compiler.is_compiling() and torch._dynamo.eval_frame._stance.stance != "force_eager"
+        runs_graph = not torch.compiler.is_compiling() and not torch_private.is_forced_eager()
         if runs_graph and torch.is_grad_enabled():
             others = tuple(a if isinstance(a, int) else type(a) for a in (*args, *kwargs.values()))
             mode = self.block.training, torch.is_autocast_enabled(x.device.type)
@@ -84,15 +85,15 @@ class Checked:
         try:
             with (
                 saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),  # hides this from activation checkpointing
-                torch._dynamo.config.patch(optimize_ddp=False),  # DDP would cut the block into several graphs
+                torch_private.whole_graphs_under_ddp(),
             ):
                 wrong = differences(
                     self.block,
                     x,
                     lambda x: self.compiled(x, *args, **kwargs),
-                    lambda x: self.block._call_impl(x, *args, **kwargs),
+                    lambda x: torch_private.eager_call(self.block)(x, *args, **kwargs),
                 )
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except torch_private.compiler_error() as error:
             signals.check()  # a scheduler's signal kills the compiler too
             cause = first_line(getattr(error, "inner_exception", error))
             raise LowvitError(f"torch could not compile {self.name}: {cause}. {_ADVICE}") from error

@@ -1,11 +1,10 @@
 """The tuned path: each block compiled as one graph."""
 
-import ctypes
 import os
-import platform
 import shutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.console import log
+from lowvit.devices import keep_freed_memory
+from lowvit.quant import torch_private
 from lowvit.quant.compile_check import Checked
 from lowvit.quant.convert import blocks_of
-from lowvit.quant.formulas import quick_gelu
+from lowvit.quant.quick_gelu import quick_gelu
 
 
 class _DropPath(nn.Module):
@@ -60,27 +61,15 @@ class _Padded:
         return output[: len(x)] if isinstance(output, Tensor) else self.compiled(x, *args, **kwargs)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning freed tensors to the system: faulting them in again costs a sixth of a CPU step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_max, 0)
-
-
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    """Inductor, free to recompute quantized values in the backward pass instead of saving them."""
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx  # takes a second to import
+    with quick_gelu():
+        return torch_private.inductor(graph, inputs)
 
-    bans = ("ban_recompute_materialized_backward", "ban_recompute_used_far_apart", "ban_recompute_long_fusible_chains")
-    settings = {
-        "realize_opcount_threshold": 150,  # by default, a chain as long as GELU's is written to memory halfway
-        "fallback_random": True,  # draws eager mode's dropout masks, so that the two can be compared
-    }
-    with torch._functorch.config.patch(dict.fromkeys(bans, False)), config.patch(settings), quick_gelu():
-        return compile_fx(graph, inputs, config_patches=settings)
+
+def _guarded(name: str, block: nn.Module, passed: set[tuple], compiled: Callable) -> Callable:
+    checked = Checked(name, block, compiled, passed)
+    has_batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in block.modules())
+    return checked if has_batch_norm else _Padded(block, checked)
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -110,13 +99,10 @@ def compile(model: nn.Module) -> nn.Module:
     if reason := obstacle(device) or (not blocks and "the model has no list of attention blocks to compile"):
         log.warning("Running eagerly, which is slower: %s.", reason)
         return model
-    # Each shape of block is a separate graph of the same code; Swin has more of them than torch's default allows.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    torch_private.allow_graphs(64)
     _unify_drop_paths(list(blocks.values()), device)
     passed: set[tuple] = set()
     for name, block in blocks.items():
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
-        call: Callable[..., Any] = Checked(name, block, vars(block)["_compiled_call_impl"], passed)
-        has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in block.modules())
-        vars(block)["_compiled_call_impl"] = call if has_batch_norm else _Padded(block, call)
+        torch_private.wrap_compiled(block, partial(_guarded, name, block, passed))
     return model

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lowvit.quant import torch_private
+
 LEAST_RANGE = 1e-4  # of a token, so that a constant one has a step too
 
 
@@ -59,9 +61,9 @@ def from_codes(codes: Tensor, grid: Grid) -> Tensor:
     return value if grid.offset is None else value.add_(grid.offset)
 
 
-def fake_quantize_plain(x: Tensor, grid: Grid, masks: bool = True) -> Tensor:
-    """Unless it ``masks``, clipped inputs get their gradient too."""
-    if not masks:
+def fake_quantize_plain(x: Tensor, grid: Grid, stops_clipped: bool = True) -> Tensor:
+    """``stops_clipped`` gives clipped inputs no gradient."""
+    if not stops_clipped:
         return fake_quantize_plain(x.detach(), grid) + (x - x.detach())
     u = in_steps(x, grid)
     clipped = torch.where(u <= grid.lo, grid.lo, torch.where(u >= grid.hi, grid.hi, u))
@@ -122,9 +124,11 @@ def _gradients_from_sums(
 
 class FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Tensor, offset: Tensor | None, lo: float, hi: float, masks: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, step: Tensor, offset: Tensor | None, lo: float, hi: float, stops_clipped: bool
+    ) -> Tensor:
         ctx.save_for_backward(x, step, offset)
-        ctx.bounds, ctx.masks = (lo, hi), masks
+        ctx.bounds, ctx.stops_clipped = (lo, hi), stops_clipped
         value = to_codes(x, Grid(step, offset, lo, hi)).mul_(step)
         return _unshared((value if offset is None else value.add_(offset)).to(x.dtype))
 
@@ -132,7 +136,7 @@ class FakeQuantize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, step, offset = ctx.saved_tensors
         passed, *rest = _gradients(grad, x, Grid(step, offset, *ctx.bounds))
-        return passed if ctx.masks else grad, *rest, None, None, None
+        return passed if ctx.stops_clipped else grad, *rest, None, None, None
 
 
 class IntegerLinear(torch.autograd.Function):
@@ -163,7 +167,7 @@ class IntegerLinear(torch.autograd.Function):
         shift = torch.zeros_like(w_step[:, 0]) if bias is None else bias
         if origin is not None:
             shift = shift + origin * (w_step[:, 0] * w_codes.sum(1))
-        sums = torch._int_mm(x_codes, w_codes.to(torch.int8).t())
+        sums = torch_private.int8_product(x_codes, w_codes.to(torch.int8).t())
         sums = sums.float() if torch.compiler.is_compiling() else sums.view(torch.float32).copy_(sums)
         return torch.addcmul(shift, sums, x_step * w_step[:, 0], **_reusing("out", sums))
 

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from lowvit.quant.functional import IntegerLinear
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer
+from lowvit.quant.torch_private import HAS_VNNI
 
 # Without VNNI, torch's int8 product on the CPU is far slower than the float one.
-INT8_IS_FAST = torch.cpu._is_vnni_supported()
+INT8_IS_FAST = HAS_VNNI
 
 
 @dataclass(frozen=True)

@@ -100,13 +100,13 @@ class Quantizer(nn.Module):
         """Whether this is switched on with constant bounds, as the fast functions need."""
         return self.enabled and self.width is None and not self.spec.binary
 
-    def forward(self, x: Tensor, masks: bool = True) -> Tensor:
+    def forward(self, x: Tensor, stops_clipped: bool = True) -> Tensor:
         if not self.enabled:
             return x
-        masks &= not self.spec.by_token  # a token's extremes set its range, so they do reach the output
+        stops_clipped &= not self.spec.by_token  # a token's extremes set its range, so they do reach the output
         if self.uniform:
-            return fn.FakeQuantize.apply(x, *self.grid(x), masks)
-        return fn.fake_quantize_plain(x, self.grid(x), masks).to(x.dtype)
+            return fn.FakeQuantize.apply(x, *self.grid(x), stops_clipped)
+        return fn.fake_quantize_plain(x, self.grid(x), stops_clipped).to(x.dtype)
 
     def extra_repr(self) -> str:
         return str(self.spec)
@@ -129,8 +129,12 @@ class WeightQuantizer(Quantizer):
     def codes(self, weight: Tensor) -> Tensor:
         return torch.where(weight < 0, -1.0, 1.0) if self.spec.binary else fn.to_codes(weight, self.grid(weight))
 
-    def forward(self, x: Tensor, masks: bool = True) -> Tensor:
-        return fn.binarize(x, self.grid(x).step) if self.enabled and self.spec.binary else super().forward(x, masks)
+    def forward(self, x: Tensor, stops_clipped: bool = True) -> Tensor:
+        return (
+            fn.binarize(x, self.grid(x).step)
+            if self.enabled and self.spec.binary
+            else super().forward(x, stops_clipped)
+        )
 
 
 def _stored(values: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from lowvit.checkpoint.container import ModelFile, write_checkpoint
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.formats.checkpoint import ModelFile, write_checkpoint
 
 FOLDER = "calibration"
 

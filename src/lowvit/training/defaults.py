@@ -21,9 +21,9 @@ _PEAK_OVER_SAVED = 1.4  # of an eager step. A compiled one needs about half as m
 _USABLE = 0.85  # of a GPU. The rest is for its context, its libraries and gaps between blocks.
 
 
-def batch_size(model: nn.Module, multiple: int) -> int:
+def batch_size(model: nn.Module, multiple: int, device: torch.device) -> int:
     height, width = card_of(model).preprocessing.size
-    wanted = 128 if devices.current().type != "cpu" else 64 if height * width <= 32**2 else 32
+    wanted = 128 if device.type != "cpu" else 64 if height * width <= 32**2 else 32
     return max(round(wanted / multiple), 1) * multiple
 
 

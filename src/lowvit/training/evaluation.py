@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from lowvit import devices, distributed
 from lowvit.console import bar
 from lowvit.data.batches import centre_batches, inference_batch
-from lowvit.data.images import ImageSet
-from lowvit.data.sources import DataOptions
+from lowvit.data.sources.images import ImageSet
+from lowvit.data.sources.splits import DataOptions
 from lowvit.errors import LowvitError
 from lowvit.models.card import card_of
 from lowvit.quant.finite import finite_output
@@ -34,14 +34,16 @@ class Score:
 
 @torch.no_grad()
 @devices.true_float32()
-def evaluate(model: nn.Module, images: ImageSet, options: DataOptions, judge: nn.Module | None = None) -> Score:
+def evaluate(
+    model: nn.Module, images: ImageSet, options: DataOptions, device: torch.device, judge: nn.Module | None = None
+) -> Score:
     """Score ``model``. For unlabelled images, the predictions of ``judge`` stand in for labels."""
-    card, device = card_of(model), devices.current()
+    card = card_of(model)
     sums = torch.zeros(4, len(card.classes), dtype=torch.int64, device=device)  # images, top-1, top-5, loss
-    ranks, size = distributed.world_size(), inference_batch(card.preprocessing)
+    ranks, size = distributed.world_size(), inference_batch(card.preprocessing, device)
 
     def views(of: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
-        return centre_batches(images, card_of(of).preprocessing, options, distributed.rank(), ranks, size)
+        return centre_batches(images, card_of(of).preprocessing, options, device, distributed.rank(), ranks, size)
 
     judge_views = views(judge) if judge is not None and card_of(judge).preprocessing != card.preprocessing else None
     with evaluating(model.to(device)), bar("Evaluating", len(images), "images") as progress:

@@ -2,21 +2,24 @@
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, get_type_hints
+
+import msgspec
 
 from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.data.crops import CropOptions
-from lowvit.data.sources import DataOptions
+from lowvit.data.sources.splits import DataOptions
 from lowvit.errors import LowvitError, check_range, flag
 from lowvit.paths import moved_along
 from lowvit.quant.options import QuantOptions
+from lowvit.training.constraints import ConstraintOptions
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import OptimizerOptions
 from lowvit.training.schedule import ScheduleOptions
-from lowvit.training.start import ModelOptions
+from lowvit.training.source_model import ModelOptions
 from lowvit.training.state import RunState
-from lowvit.training.steering import SteeringOptions
 
+Group = TypeVar("Group")
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
 _FREE = (
     "out resume data labels workers skip_unreadable download compile grad_accum_steps "
@@ -67,10 +70,29 @@ class RunOptions:
         check_range(self, 0, 2**32 - 1, fields="seed start_epoch")
 
 
+def converted(values: dict[str, Any], group: type[Group]) -> Group:
+    """Plain ``values`` as a group of options."""
+    try:
+        found: Any = msgspec.convert(values, group, dec_hook=lambda kind, value: kind(value))
+        return replace(found)  # msgspec leaves the defaults out of the instance's vars
+    except msgspec.ValidationError as error:
+        raise LowvitError(f"An option has a value that does not fit: {error}.") from error
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Path):
         return str(value.resolve())
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """The options that have no default until the model and the data are known."""
+
+    batch_size: int
+    num_crops: int
+    lr: float
+    feature_weight: float
 
 
 @dataclass(frozen=True)
@@ -84,7 +106,7 @@ class Job:
     crop: CropOptions
     optimizer: OptimizerOptions
     schedule: ScheduleOptions
-    steering: SteeringOptions
+    constraints: ConstraintOptions
 
     def __post_init__(self) -> None:
         changed = {
@@ -100,6 +122,17 @@ class Job:
             raise LowvitError("--act-layer changes the float model, so it cannot teach. Add --teacher MODEL.")
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
             raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Job":
+        """From plain values by option name. An option that is absent or None takes its default."""
+        given = {name: value for name, value in options.items() if value is not None}
+        groups = {}
+        for key, kind in get_type_hints(cls).items():
+            own = {field.name: given.pop(field.name) for field in fields(kind) if field.name in given}
+            groups[key] = converted(own, kind)
+        assert not given, given
+        return cls(**groups)
 
     def check_new(self) -> None:
         """Checks for a new run alone: one of format version 1 may have begun with such options, and still resumes."""
@@ -122,6 +155,12 @@ class Job:
             unset = [name for name, value in vars(group).items() if value is None]
             groups[key] = replace(group, **{name: values[name] for name in unset if name in values})
         return Job(**groups)
+
+    def resolved(self) -> Resolved:
+        """Of a job that has been ``filled``."""
+        batch, crops, lr = self.run.batch_size, self.teaching.num_crops, self.optimizer.lr
+        assert batch and crops and lr
+        return Resolved(batch, crops, lr, self.teaching.feature_weight or 0.0)  # a float run has no features to match
 
     def _agrees(self, name: str, value: Any, state: RunState) -> bool:
         earlier = state.options.get(name, value)

@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 from lowvit import devices, distributed, files
 from lowvit.console import bar, log
-from lowvit.data import store
 from lowvit.data.batches import Reader, inference_batch
-from lowvit.data.codecs import Codec, LabelType
 from lowvit.data.crops import BOX_UNIT, CropOptions, Cropper, cut, stack
-from lowvit.data.fkd import FkdFolder
-from lowvit.data.images import ImageSet
-from lowvit.data.labels import identity, read_as
+from lowvit.data.labels import store
+from lowvit.data.labels.codecs import Codec, LabelType
+from lowvit.data.labels.fkd import FkdFolder
+from lowvit.data.labels.opening import identity, read_as
 from lowvit.data.prefetch import prefetch
-from lowvit.data.sources import DataOptions
+from lowvit.data.sources.images import ImageSet
+from lowvit.data.sources.splits import DataOptions
 from lowvit.errors import LowvitError, check_range
-from lowvit.formats.digest import model_digest, model_digest_version_1
-from lowvit.formats.onnx_model import OnnxModel
+from lowvit.export.onnx.model import OnnxModel
 from lowvit.models.card import Normalize, Preprocessing, card_of
 from lowvit.quant.finite import finite_output
+from lowvit.training.digest import model_digest, model_digest_version_1
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Views:
     def __call__(self, indices: range) -> tuple[np.ndarray, Tensor]:
         records, views = np.zeros((len(indices), self.options.crops), self.codec.dtype), list[np.ndarray]()
         for row, index in zip(records, indices, strict=True):
-            pixels = self.reader.read(index, self.cropper.enough(self.preprocessing.size))
+            pixels = self.reader.read(index, self.cropper.sufficient_side(self.preprocessing.size))
             if pixels is not None:  # otherwise its empty boxes mark the image as skipped
                 crops = self.cropper.draw(pixels.shape, len(row), np.random.default_rng([self.options.seed, index]))
                 row["box"], row["flip"] = (crops.boxes * BOX_UNIT).round(), crops.flips
@@ -110,8 +110,9 @@ def label(
     options: LabelOptions,
     crop: CropOptions,
     data: DataOptions,
+    device: torch.device,
 ) -> store.Manifest:
-    card, cropper, device = card_of(teacher), crop.for_images(images), devices.current()
+    card, cropper = card_of(teacher), crop.for_images(images)
     if not card.classes:
         raise LowvitError(f"{name} has no classifier. Give it one first, with `lowvit train` in float.")
     manifest = store.Manifest(
@@ -130,7 +131,8 @@ def label(
         fingerprint=images.fingerprint(),
     )
     views = _Views(Reader(images, data), cropper, card.preprocessing, manifest.codec, options)
-    model, batch = nn.Sequential(Normalize(card.preprocessing), teacher).to(device), inference_batch(card.preprocessing)
+    model = nn.Sequential(Normalize(card.preprocessing), teacher).to(device)
+    batch = inference_batch(card.preprocessing, device)
     step = max(batch // options.crops, 1)
 
     def make(shards: list[int]) -> Iterator[np.ndarray]:

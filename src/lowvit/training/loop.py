@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from lowvit import distributed, files, signals
+from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import bar, log
 from lowvit.data.batches import Batch
 from lowvit.errors import LowvitError
-from lowvit.formats.checkpoint import write_checkpoint
 from lowvit.models.card import card_of
 from lowvit.paths import BEST, LAST
 from lowvit.training import run_folder
@@ -30,12 +30,11 @@ from lowvit.training.stepper import Stepper
 
 class Loop:
     def __init__(
-        self, stepper: Stepper, score: Callable[[nn.Module], Score], options: RunOptions, state: RunState
+        self, stepper: Stepper, score: Callable[[nn.Module], Score], options: RunOptions, batch: int, state: RunState
     ) -> None:
         """``state`` is what the last checkpoint held beside the model. Its step and scores are kept up to date."""
-        assert options.batch_size is not None
         self.stepper, self.score, self.options, self.state = stepper, score, options, state
-        self.model, self.folder, self.batch = stepper.model, options.out, options.batch_size
+        self.model, self.folder, self.batch = stepper.model, options.out, batch
         self.steps, self.epoch_steps = stepper.schedule.steps, stepper.schedule.epoch_steps
         self.log_every = options.log_every or self.batch * min(max(self.steps // 20, 1), 20)
         self.saved_step = state.step
@@ -82,7 +81,7 @@ class Loop:
         timing = {"seconds_per_sample": self.seconds / len(results) / self.batch, "data_wait_seconds": self.waited}
         rate = self.stepper.schedule.rate(self.step - 1)
         self._write(
-            "train", {"loss": loss, "top1": 100 * hits, "lr": rate, **timing, **self.stepper.steering.metrics()}
+            "train", {"loss": loss, "top1": 100 * hits, "lr": rate, **timing, **self.stepper.constraints.metrics()}
         )
         self.results, self.seconds, self.waited = [], 0.0, 0.0
         return loss
@@ -102,7 +101,7 @@ class Loop:
         trained = "start" in scores
         scores.setdefault("start", scores["last"])
         # Until learned widths are settled, the model may not keep to its budget.
-        settled = self.step >= self.stepper.steering.settle_step
+        settled = self.step >= self.stepper.constraints.settle_step
         if settled and ("best" not in scores or score.top1 >= scores["best"]["top1"]):
             scores["best"] = scores["last"]
             self._write_model(BEST)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lowvit.data.codecs import LabelType
+from lowvit.data.labels.codecs import LabelType
 from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import Normalize, card_of
 
@@ -48,12 +48,17 @@ class Objective(nn.Module):
     """Holds the student alone as a submodule, so that DDP and ``train()`` leave the teachers be."""
 
     def __init__(
-        self, student: nn.Module, teacher: nn.Module | None, twin: nn.Module | None, temperature: float, features: float
+        self,
+        student: nn.Module,
+        teacher: nn.Module | None,
+        float_model: nn.Module | None,
+        temperature: float,
+        features: float,
     ) -> None:
-        """``twin`` is the float model in the student's basis. It may be the teacher too."""
+        """``float_model`` is the float model in the student's basis. It may be the teacher too."""
         super().__init__()
         self.student: Any = student
-        self.frozen: tuple[Any, Any] = teacher, twin if features else None
+        self.frozen: tuple[Any, Any] = teacher, float_model if features else None
         self.temperature, self.feature_weight = temperature, features
         self.normalize = Normalize(card_of(student).preprocessing)
         self.normalize_for_teacher = Normalize(card_of(student if teacher is None else teacher).preprocessing)
@@ -62,12 +67,12 @@ class Objective(nn.Module):
         self, images: Tensor, labels: Tensor, targets: Tensor | None, teacher_images: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The loss, and the share of crops whose top class is the true label."""
-        (teacher, twin), x = self.frozen, self.normalize(images)
+        (teacher, float_model), x = self.frozen, self.normalize(images)
         with torch.no_grad():
-            wanted = None if twin is None else twin.forward_features(x)
+            wanted = None if float_model is None else float_model.forward_features(x)
             if teacher is not None:
                 seen = self.normalize_for_teacher(images if teacher_images is None else teacher_images)
-                answers = twin.forward_head(wanted) if teacher is twin else teacher(seen)
+                answers = float_model.forward_head(wanted) if teacher is float_model else teacher(seen)
                 targets = (answers.float() / self.temperature).softmax(1)
         features = self.student.forward_features(x)
         logits = self.student.forward_head(features).float()

@@ -49,7 +49,7 @@ def has_checkpoint(folder: Path, resume: str | None) -> bool:
 
 
 @contextmanager
-def logging_to(folder: Path) -> Iterator[None]:
+def logging_to(folder: Path, device: torch.device) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(
         folder / f"log-rank{distributed.rank()}.txt", encoding="utf-8", errors="backslashreplace"
@@ -59,7 +59,7 @@ def logging_to(folder: Path) -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        log.info("Rank %d of %d, on %s.", distributed.rank(), distributed.world_size(), devices.current())
+        log.info("Rank %d of %d, on %s.", distributed.rank(), distributed.world_size(), device)
         yield
     except (LowvitError, signals.Stopped) as error:
         log.info("Ended: %s", error)
@@ -94,12 +94,12 @@ def write_options(folder: Path, options: dict[str, Any]) -> None:
     files.write_text(folder / "options.csv", table.getvalue())
 
 
-def write_provenance(folder: Path) -> None:
+def write_provenance(folder: Path, device: torch.device) -> None:
     environment = {
         "command": sys.argv,
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "device": devices.name(devices.current()),
+        "device": devices.name(device),
         "ranks": distributed.world_size(),
         "threads": torch.get_num_threads(),
         "versions": {"lowvit": __version__} | {name: metadata.version(name) for name in _LIBRARIES},

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NotRequired, TypedDict
 from msgspec import Meta
 
 from lowvit import files
-from lowvit.formats.checkpoint import ModelFile
+from lowvit.checkpoint.container import ModelFile
 
 
 class StoredScore(TypedDict):

@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowvit import devices, distributed
 from lowvit.data.batches import Batch
+from lowvit.training.constraints import Constraints
 from lowvit.training.objective import Objective
 from lowvit.training.schedule import Schedule
-from lowvit.training.steering import Steering
 
 
 class Stepper:
@@ -22,16 +22,16 @@ class Stepper:
         objective: Objective,
         optimizer: torch.optim.Optimizer,
         schedule: Schedule,
-        steering: Steering,
+        constraints: Constraints,
         scale_gradients: Callable[[], None] | None,
         clip: float | None,
         passes: int,
         seed: int,
     ) -> None:
         self.model: nn.Module = objective.student
-        self.optimizer, self.schedule, self.steering = optimizer, schedule, steering
+        self.optimizer, self.schedule, self.constraints = optimizer, schedule, constraints
         self.scale_gradients, self.clip, self.passes, self.seed = scale_gradients, clip, passes, seed
-        self.device = devices.current()
+        self.device = next(self.model.parameters()).device
         self.is_updating = False
         """Still true after an error that left the weights between two steps."""
         self.objective: nn.Module = objective
@@ -57,7 +57,7 @@ class Stepper:
                     loss, hits = self.objective(*inputs)
                 (loss / self.passes).backward()
             results.append(torch.stack([loss.detach(), hits]))
-        self.steering.add_gradients(step)
+        self.constraints.add_gradients(step)
         if self.scale_gradients:
             self.scale_gradients()
         if self.clip:
@@ -65,13 +65,13 @@ class Stepper:
         self.is_updating = True
         self.optimizer.step()
         self.model.zero_grad()
-        self.steering.after_update(step)
+        self.constraints.after_update(step)
         result = torch.stack(results).mean(0)
         self.is_updating = False
         return result
 
     def _parts(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "schedule": self.schedule, "steering": self.steering}
+        return {"optimizer": self.optimizer, "schedule": self.schedule, "steering": self.constraints}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts().items()}

@@ -6,39 +6,39 @@ import torch
 from torch import nn
 
 from lowvit import devices, distributed, files
+from lowvit.checkpoint.container import ModelFile
 from lowvit.console import log
-from lowvit.data import listing
 from lowvit.data.batches import Reader, TrainingBatches
-from lowvit.data.images import ImageSet
-from lowvit.data.labels import Labels, identity
+from lowvit.data.labels.opening import Labels, identity
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
-from lowvit.data.sources import open_splits, relabel
+from lowvit.data.sources import listing
+from lowvit.data.sources.images import ImageSet
+from lowvit.data.sources.splits import open_splits, relabel
 from lowvit.errors import LowvitError
-from lowvit.formats.checkpoint import ModelFile
-from lowvit.formats.digest import model_digest
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
-from lowvit.quant.compiling import compile, keep_freed_memory
+from lowvit.quant.compiling import compile
 from lowvit.quant.layers import INT8_IS_FAST
 from lowvit.training import defaults, run_folder
+from lowvit.training.constraints import Constraints
+from lowvit.training.digest import model_digest
 from lowvit.training.evaluation import evaluate
 from lowvit.training.job import Job
 from lowvit.training.loop import Loop
+from lowvit.training.new_run import check_batch, create_run, open_teachers
 from lowvit.training.objective import Objective
 from lowvit.training.optimizer import StepGradientScaler, build_optimizer, parameter_groups
 from lowvit.training.schedule import Schedule, epoch_steps
-from lowvit.training.setup import begin, check_batch, open_teachers
-from lowvit.training.start import with_dropout
+from lowvit.training.source_model import with_dropout
 from lowvit.training.state import RunState, Summary
-from lowvit.training.steering import Steering
 from lowvit.training.stepper import Stepper
 
 
-def _accumulation_steps(job: Job, objective: Objective) -> int:
-    device, crops = devices.current(), (job.run.batch_size or 0) // distributed.world_size()
+def _accumulation_steps(job: Job, objective: Objective, device: torch.device) -> int:
+    crops = job.resolved().batch_size // distributed.world_size()
     if job.run.grad_accum_steps or device.type == "cpu":
         return job.run.grad_accum_steps or 1
     teacher = objective.frozen[0] if job.teaching.teacher else None
@@ -47,10 +47,9 @@ def _accumulation_steps(job: Job, objective: Objective) -> int:
     return passes
 
 
-def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool) -> Stepper:
-    model, heads = objective.student, classifier_names(objective.student)
+def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool, device: torch.device) -> Stepper:
+    model, heads, batch = objective.student, classifier_names(objective.student), job.resolved().batch_size
     model.train()
-    keep_freed_memory()
     if job.model.classifier_only:
         model.eval().requires_grad_(False)  # which also keeps BatchNorm statistics
         for name in heads:
@@ -58,15 +57,15 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
     if job.quant.learn_widths == "none":  # any widths that the model came with stay as they are
         for width in learned_widths(model):
             width.requires_grad_(False)
-    samples = schedule.steps * (job.run.batch_size or 0) // distributed.world_size()
-    if (device := devices.current()).type == "cpu":
+    samples = schedule.steps * batch // distributed.world_size()
+    if device.type == "cpu":
         if torch.backends.mps.is_available():
             log.warning("Training on the CPU: lowvit's commands do not use Apple's GPU.")
         elif job.quant.active and not INT8_IS_FAST:
             log.warning("This processor lacks AVX-512 VNNI, so products run in float, which is slower.")
     elif samples and not devices.trains_in_bf16(device):
         log.warning("This GPU has no bf16, so training runs in float32, which is slower.")
-    passes = _accumulation_steps(job, objective) if samples else 1
+    passes = _accumulation_steps(job, objective, device) if samples else 1
     if samples and (job.run.compile or (job.run.compile is None and defaults.repays_compiling(model, samples))):
         log.warning("Compiling the blocks, so the first step is slow.")
         compile(model)
@@ -75,10 +74,10 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
     scaler = None
     if job.optimizer.scale_step_grads:
         sizes = defaults.activation_sizes(model)
-        scaler = StepGradientScaler(model, {q: size * (job.run.batch_size or 0) for q, size in sizes.items()})
+        scaler = StepGradientScaler(model, {q: size * batch for q, size in sizes.items()})
     optimizer = build_optimizer(parameter_groups(model, job.optimizer, heads if new_classifier else []), job.optimizer)
-    steering = Steering(model, job.steering, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
-    return Stepper(objective, optimizer, schedule, steering, scaler, job.optimizer.clip_grad, passes, job.run.seed)
+    constraints = Constraints(model, job.constraints, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
+    return Stepper(objective, optimizer, schedule, constraints, scaler, job.optimizer.clip_grad, passes, job.run.seed)
 
 
 def _check_images(job: Job, state: RunState, training: ImageSet, validation: ImageSet) -> None:
@@ -111,8 +110,8 @@ def _check_teachers(
         state.teacher_digest = digest
 
 
-def _continue(job: Job, training: ImageSet, validation: ImageSet) -> Summary:
-    folder, device = job.run.out, devices.current()
+def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, device: torch.device) -> Summary:
+    folder = job.run.out
     file = distributed.on_first(lambda: ModelFile.read(folder / LAST))
     state = RunState.of(file)
     job.check_continues(state)
@@ -123,17 +122,18 @@ def _continue(job: Job, training: ImageSet, validation: ImageSet) -> Summary:
     reference: nn.Module | None = None
     if job.quant.active:
         reference = distributed.on_first(lambda: ModelFile.read(folder / FLOAT)).model().to(device)
-    card, batch, crops = card_of(model), job.run.batch_size or 0, job.teaching.num_crops or 1
+    card, resolved = card_of(model), job.resolved()
+    batch, crops = resolved.batch_size, resolved.num_crops
     check_batch(batch, crops, job.run.grad_accum_steps or 1)
     training, validation = relabel(training, card), relabel(validation, card)
-    labels, teacher = open_teachers(job.teaching, training, card)
+    labels, teacher = open_teachers(job.teaching, training, card, device)
     _check_teachers(job, state, labels, teacher, training)
     if not labels and teacher is None:
         teacher = reference
     if state.scores:
         log.warning("Resuming at step %d.", state.step)
 
-    schedule = Schedule(job.schedule, job.optimizer.lr or 0, epoch_steps(len(training), batch), job.run.seed)
+    schedule = Schedule(job.schedule, resolved.lr, epoch_steps(len(training), batch), job.run.seed)
     # Several crops of one image make a batch less varied, so the delicate start and end use one.
     order = Order(
         len(training),
@@ -154,16 +154,16 @@ def _continue(job: Job, training: ImageSet, validation: ImageSet) -> Summary:
         state.crops_in_turn,
     )
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
-    objective = Objective(model, teacher, reference, temperature, job.teaching.feature_weight or 0).to(device)
+    objective = Objective(model, teacher, reference, temperature, resolved.feature_weight).to(device)
     judge = None if state.labelled else teacher if reference is None else reference
 
-    stepper = _stepper(job, objective, schedule, state.new_classifier)
-    loop = Loop(stepper, lambda scored: evaluate(scored, validation, job.data, judge), job.run, state)
+    stepper = _stepper(job, objective, schedule, state.new_classifier, device)
+    loop = Loop(stepper, lambda scored: evaluate(scored, validation, job.data, device, judge), job.run, batch, state)
     with closing(prefetch(batches, range(state.step, schedule.steps), job.data.workers)) as upcoming:
         return loop.run(upcoming, reference)
 
 
-def train(job: Job) -> Summary:
+def train(job: Job, device: torch.device) -> Summary:
     """Returns the run's summary."""
     folder = job.run.out
     with ExitStack() as stack:
@@ -176,7 +176,7 @@ def train(job: Job) -> Summary:
             return run_folder.has_checkpoint(folder, job.run.resume)
 
         resuming = distributed.on_first(claim)
-        stack.enter_context(run_folder.logging_to(folder))
+        stack.enter_context(run_folder.logging_to(folder, device))
         if not resuming:
-            distributed.on_first(lambda: begin(job, training, validation))
-        return _continue(job, training, validation)
+            distributed.on_first(lambda: create_run(job, training, validation, device))
+        return _train_from_checkpoint(job, training, validation, device)

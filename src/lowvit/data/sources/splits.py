@@ -9,8 +9,8 @@ from torchvision import datasets
 
 from lowvit import distributed
 from lowvit.console import log
-from lowvit.data.images import Files, ImageSet, Pixels, scan, visible
-from lowvit.data.listing import Listing
+from lowvit.data.sources.images import Files, ImageSet, Pixels, scan, visible
+from lowvit.data.sources.listing import Listing
 from lowvit.errors import LowvitError, check_range, first_line, some
 from lowvit.models.card import Card
 from lowvit.models.classes import match_classes

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from lowvit import files
-from lowvit.data.codecs import KEPT, Codec
 from lowvit.data.crops import BOX_UNIT
-from lowvit.data.images import ImageSet, visible
+from lowvit.data.labels.codecs import KEPT, Codec
+from lowvit.data.sources.images import ImageSet, visible
 from lowvit.errors import LowvitError
 
 

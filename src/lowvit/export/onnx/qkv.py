@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from torch import nn
 
-from lowvit.formats.onnx_builder import Builder, Coded, grid_arrays
+from lowvit.export.onnx.builder import Builder, Coded, grid_arrays
 from lowvit.quant import functional as fn
 from lowvit.quant.attention import QAttention
 
@@ -49,9 +49,9 @@ def quantize_together(
         if node.output[0] not in renamed:
             renamed |= {name: f"{name}/codes" for name in node.output}
             sources, results = [renamed[node.input[0]], *node.input[1:]], [renamed[name] for name in node.output]
-            twin = onnx.helper.make_node(node.op_type, sources, results)
-            twin.attribute.extend(node.attribute)
-            g.nodes.append(twin)
+            on_codes = onnx.helper.make_node(node.op_type, sources, results)
+            on_codes.attribute.extend(node.attribute)
+            g.nodes.append(on_codes)
     q, k, v = (Coded(renamed[inputs[i]], zero, steps[i], offsets[i] if offsets else None, int(-lo)) for i in range(3))
     unsigned = g("Cast", g("Sub", q.name, np.int8(lo)), to=onnx.TensorProto.UINT8)  # as a left operand must be
     return {"q": replace(q, name=unsigned, zero=np.uint8(-lo), largest=int(hi - lo)), "k": k, "v": v}

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from lowvit import files
+from lowvit.checkpoint.vvtq import QUANTIZER_FIELDS, to_timm_keys, unwrap
 from lowvit.console import log
 from lowvit.errors import LowvitError, first_line, some
-from lowvit.formats.vvtq import QUANTIZER_FIELDS, to_timm_keys, unwrap
 from lowvit.models.build import classifier_names, load_weights
 
 _ENCODER = "backbone."

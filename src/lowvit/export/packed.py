@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lowvit.checkpoint.container import ModelFile, model_header, write_file
 from lowvit.errors import LowvitError
-from lowvit.formats.checkpoint import ModelFile, model_header, write_file
 from lowvit.models.build import load_weights
 from lowvit.models.card import Card
 from lowvit.quant.layers import quantized_weights

@@ -3,10 +3,10 @@
 import hashlib
 from pathlib import Path
 
-from lowvit.data.codecs import Codec
-from lowvit.data.fkd import FkdFolder
-from lowvit.data.images import ImageSet
-from lowvit.data.store import MANIFEST, Store
+from lowvit.data.labels.codecs import Codec
+from lowvit.data.labels.fkd import FkdFolder
+from lowvit.data.labels.store import MANIFEST, Store
+from lowvit.data.sources.images import ImageSet
 from lowvit.errors import LowvitError, some
 from lowvit.models.card import Card
 from lowvit.models.classes import match_classes

@@ -11,10 +11,10 @@ from torch import nn
 
 from lowvit import __version__
 from lowvit.errors import LowvitError
-from lowvit.formats.onnx_builder import Builder, Coded, Peak, array, may_saturate
-from lowvit.formats.onnx_model import OUTPUT
-from lowvit.formats.onnx_qkv import quantize_together
-from lowvit.formats.onnx_skeleton import DOMAIN, OPSET
+from lowvit.export.onnx.builder import Builder, Coded, Peak, array, may_saturate
+from lowvit.export.onnx.model import OUTPUT
+from lowvit.export.onnx.qkv import quantize_together
+from lowvit.export.onnx.skeleton import DOMAIN, OPSET
 from lowvit.quant.attention import QAttention
 from lowvit.quant.layers import QConv2d, Quantized, Weighted
 

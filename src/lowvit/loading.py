@@ -8,11 +8,11 @@ import timm
 from torch import nn
 
 from lowvit import files
+from lowvit.checkpoint.container import ModelFile
+from lowvit.checkpoint.vvtq import read_vvtq
 from lowvit.errors import LowvitError, suggestion
-from lowvit.formats import packed
-from lowvit.formats.checkpoint import ModelFile
-from lowvit.formats.onnx_model import OnnxModel
-from lowvit.formats.vvtq import read_vvtq
+from lowvit.export import packed
+from lowvit.export.onnx.model import OnnxModel
 from lowvit.models.build import from_timm, resize
 from lowvit.models.card import MAX_SIDE
 from lowvit.models.huggingface import download, from_folder
@@ -83,7 +83,7 @@ def load_torch_model(name: str | os.PathLike, img_size: int | None = None, pretr
     return model
 
 
-def float_twin(name: str | os.PathLike, model: nn.Module) -> nn.Module | None:
+def float_model_of(name: str | os.PathLike, model: nn.Module) -> nn.Module | None:
     """The float model that a run's quantized ``model`` was made from, in the same basis."""
     path = Path(name) if Path(name).is_dir() else Path(name).parent
     is_run = Path(name).is_dir() or Path(name).name in (BEST, LAST)

@@ -13,9 +13,9 @@ from msgspec import Meta
 
 from lowvit import files
 from lowvit.console import log
-from lowvit.data import listing
-from lowvit.data.codecs import Codec
-from lowvit.data.images import Files, ImageSet
+from lowvit.data.labels.codecs import Codec
+from lowvit.data.sources import listing
+from lowvit.data.sources.images import Files, ImageSet
 from lowvit.errors import LowvitError, first_line, some
 
 MANIFEST = "store.json"

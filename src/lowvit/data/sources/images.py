@@ -34,8 +34,8 @@ class Files:
     def name(self, index: int) -> str:
         return os.fsdecode(self.names[self.ends[index] : self.ends[index + 1]])
 
-    def read(self, index: int, enough: int | None, upright: bool) -> np.ndarray:
-        return decode(f"{self.root}/{self.name(index)}", enough, upright)
+    def read(self, index: int, sufficient_side: int | None, upright: bool) -> np.ndarray:
+        return decode(f"{self.root}/{self.name(index)}", sufficient_side, upright)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Pixels:
     def name(self, index: int) -> str:
         return str(index)
 
-    def read(self, index: int, enough: int | None, upright: bool) -> np.ndarray:
+    def read(self, index: int, sufficient_side: int | None, upright: bool) -> np.ndarray:
         return self.array[index].copy()
 
     @property
@@ -66,8 +66,8 @@ class ImageSet:
     def name(self, index: int) -> str:
         return self.source.name(self.members[index])
 
-    def read(self, index: int, enough: int | None = None, upright: bool = True) -> np.ndarray:
-        return self.source.read(self.members[index], enough, upright)
+    def read(self, index: int, sufficient_side: int | None = None, upright: bool = True) -> np.ndarray:
+        return self.source.read(self.members[index], sufficient_side, upright)
 
     def is_removed(self, index: int) -> bool:
         return isinstance(self.source, Files) and self.members[index] in self.source.removed

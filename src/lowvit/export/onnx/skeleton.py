@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
-from lowvit.formats.onnx_model import INPUT, OUTPUT
+from lowvit.export.onnx.model import INPUT, OUTPUT
 from lowvit.quant.attention import QAttention
 from lowvit.quant.layers import QConv2d, Weighted, quantized_layers
 from lowvit.quant.trace import output_tensor

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import files
+from lowvit.checkpoint.container import ModelFile, write_checkpoint
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.formats.checkpoint import ModelFile, write_checkpoint
-from lowvit.formats.onnx_check import check_kernels, check_layers, failed
-from lowvit.formats.onnx_lowering import lower
-from lowvit.formats.onnx_model import INPUT, metadata, open_session
-from lowvit.formats.onnx_skeleton import export_skeleton
-from lowvit.formats.packed import read_packed, write_packed
+from lowvit.export.onnx.check import check_kernels, check_layers, failed
+from lowvit.export.onnx.lowering import lower
+from lowvit.export.onnx.model import INPUT, metadata, open_session
+from lowvit.export.onnx.skeleton import export_skeleton
+from lowvit.export.packed import read_packed, write_packed
 from lowvit.models.build import build, describe
 from lowvit.models.card import Card
 from lowvit.quant.finite import check_finite

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from lowvit.formats.onnx_model import INPUT
+from lowvit.export.onnx.model import INPUT
 from lowvit.quant import functional as fn
 from lowvit.quant.quantizer import Quantizer
 

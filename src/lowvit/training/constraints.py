@@ -16,7 +16,7 @@ from lowvit.quant.regulariser import ramp, regularise
 
 
 @dataclass(frozen=True)
-class SteeringOptions:
+class ConstraintOptions:
     reg: bool = False
     """Add the bin regulariser, from a quarter of the way through."""
     reg_weight: float = 0.01
@@ -40,8 +40,8 @@ class SteeringOptions:
         check_range(self, 1e-9, fields="bitops_budget")
 
 
-class Steering:
-    def __init__(self, model: nn.Module, options: SteeringOptions, steps: int, first_step: int = 0) -> None:
+class Constraints:
+    def __init__(self, model: nn.Module, options: ConstraintOptions, steps: int, first_step: int = 0) -> None:
         self.model, self.options, self.steps = model, options, steps
         self.widths = [width for width in learned_widths(model) if width.requires_grad]
         self.settle_step = (

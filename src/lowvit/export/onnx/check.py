@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
-from lowvit.formats.onnx_lowering import Lowered, Use
-from lowvit.formats.onnx_model import INPUT, OUTPUT, open_session
+from lowvit.export.onnx.lowering import Lowered, Use
+from lowvit.export.onnx.model import INPUT, OUTPUT, open_session
 from lowvit.quant import functional as fn
 from lowvit.quant.attention import QAttention
 from lowvit.quant.layers import quantized_layers

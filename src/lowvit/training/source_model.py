@@ -8,12 +8,12 @@ import timm
 from timm.layers import get_act_layer
 from torch import nn
 
+from lowvit.checkpoint.finetune import load_start
 from lowvit.console import log
-from lowvit.data.images import ImageSet
-from lowvit.data.sources import unknown_classes
+from lowvit.data.sources.images import ImageSet
+from lowvit.data.sources.splits import unknown_classes
 from lowvit.errors import LowvitError, check_range, some
-from lowvit.formats.finetune import load_start
-from lowvit.formats.resolve import load_torch_model
+from lowvit.loading import load_torch_model
 from lowvit.models.build import build, load_weights, rebuilt, replace_classifier
 from lowvit.models.card import card_of
 from lowvit.models.classes import name_classes
@@ -54,7 +54,7 @@ class ModelOptions:
             ) from None
 
 
-def open_start(options: ModelOptions, images: ImageSet, supervised: bool) -> tuple[nn.Module, bool]:
+def open_source_model(options: ModelOptions, images: ImageSet, supervised: bool) -> tuple[nn.Module, bool]:
     """The model before quantization, and whether its classifier is untrained."""
     is_name = timm.is_model(options.model)
     model = load_torch_model(options.model, options.img_size, options.pretrained and not (options.finetune and is_name))

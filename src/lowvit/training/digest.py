@@ -6,7 +6,7 @@ import json
 import torch
 from torch import Tensor, nn
 
-from lowvit.formats.onnx_model import OnnxModel
+from lowvit.export.onnx.model import OnnxModel
 from lowvit.models.card import card_of
 from lowvit.quant.convert import plan_of
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from lowvit import files
 from lowvit.console import log
-from lowvit.data.images import Files, ImageSet, composed, index
+from lowvit.data.sources.images import Files, ImageSet, composed, index
 from lowvit.errors import LowvitError, first_line, some
 
 FILE, VERSION = "images.npz", 1

@@ -8,32 +8,40 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowvit import __version__, devices, distributed, signals
+from lowvit import __version__, distributed, signals
 from lowvit.calibration.pipeline import calibrate
+from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
-from lowvit.data.images import ImageSet
-from lowvit.data.labels import Labels, check_same_classes, identity, open_labels
-from lowvit.data.sources import relabel
+from lowvit.data.labels.opening import Labels, check_same_classes, identity, open_labels
+from lowvit.data.sources.images import ImageSet
+from lowvit.data.sources.splits import relabel
 from lowvit.errors import LowvitError
-from lowvit.formats.checkpoint import write_checkpoint
-from lowvit.formats.digest import model_digest
-from lowvit.formats.resolve import float_twin, load
+from lowvit.loading import float_model_of, load
 from lowvit.models.card import Card, card_of
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import bitops, least_bitops
 from lowvit.quant.convert import make_plan, plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.training import calibrated_blocks, defaults, run_folder
+from lowvit.training.digest import model_digest
 from lowvit.training.job import Job
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import build_optimizer
 from lowvit.training.schedule import Schedule, epoch_steps
-from lowvit.training.start import check_widths_given, nominal_widths, open_start, with_dropout, without_quantizers
+from lowvit.training.source_model import (
+    check_widths_given,
+    nominal_widths,
+    open_source_model,
+    with_dropout,
+    without_quantizers,
+)
 from lowvit.training.state import RunState
 
 
-def open_teachers(options: TeacherOptions, images: ImageSet, student: Card) -> tuple[Labels | None, nn.Module | None]:
+def open_teachers(
+    options: TeacherOptions, images: ImageSet, student: Card, device: torch.device
+) -> tuple[Labels | None, nn.Module | None]:
     """The stored labels or the live teacher that the user named."""
     if options.labels:
         labels = open_labels(options.labels, images, student, options.label_type)
@@ -47,7 +55,7 @@ def open_teachers(options: TeacherOptions, images: ImageSet, student: Card) -> t
     if options.teacher:
         teacher = load(options.teacher)
         check_same_classes(card_of(teacher).classes, len(card_of(teacher).classes), student, options.teacher)
-        return None, teacher.to(devices.current())
+        return None, teacher.to(device)
     return None, None
 
 
@@ -60,11 +68,13 @@ def check_batch(batch: int, crops: int, passes: int) -> None:
         )
 
 
-def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None) -> dict[str, Any]:
+def _choose(
+    job: Job, model: nn.Module, images: ImageSet, labels: Labels | None, device: torch.device
+) -> dict[str, Any]:
     """Values for the options that depend on the model and the data."""
     crops = job.teaching.num_crops or (next(k for k in (4, 2, 1) if k <= labels.crops) if labels else 1)
     passes = job.run.grad_accum_steps or 1
-    batch = job.run.batch_size or defaults.batch_size(model, math.lcm(crops, passes) * distributed.world_size())
+    batch = job.run.batch_size or defaults.batch_size(model, math.lcm(crops, passes) * distributed.world_size(), device)
     check_batch(batch, crops, passes)
     schedule = Schedule(job.schedule, 1.0, epoch_steps(len(images), batch), job.run.seed)
     if job.run.start_epoch and job.run.start_epoch * schedule.epoch_steps >= schedule.steps:
@@ -83,7 +93,7 @@ def _choose(job: Job, model: nn.Module, images: ImageSet, labels: Labels | None)
 
 
 def _check_budget(job: Job, model: nn.Module) -> None:
-    if budget := job.steering.bitops_budget:
+    if budget := job.constraints.bitops_budget:
         least = least_bitops(make_plan(model, torch.zeros(1, 3, *card_of(model).preprocessing.size), job.quant)) / 1e9
         if budget < least:
             raise LowvitError(
@@ -91,9 +101,9 @@ def _check_budget(job: Job, model: nn.Module) -> None:
             )
 
 
-def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, nn.Module]:
+def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device) -> tuple[nn.Module, nn.Module]:
     """The quantized student, and the model that it is compared with and by default learns from."""
-    reference = (float_twin(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
+    reference = (float_model_of(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
     if reference is not None and plan_of(reference):
         log.warning("%s comes without its float model, so it is itself the reference.", job.model.model)
     if reference is not None and job.quant == QuantOptions(*nominal_widths(start)):
@@ -103,7 +113,7 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, 
     _check_budget(job, student)
     preprocessing = card_of(start).preprocessing
     sample = images.sample(job.calibration.images(job.quant, math.prod(preprocessing.size)), job.run.seed)
-    batches = [x for x, _ in centre_batches(sample, preprocessing, job.data)]
+    batches = [x for x, _ in centre_batches(sample, preprocessing, job.data, device)]
     if not batches:
         raise LowvitError("None of the calibration images can be read. Check the folder.")
     # A quantized start must stay in the basis of its reference.
@@ -120,18 +130,18 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet) -> tuple[nn.Module, 
     )
     store = calibrated_blocks.CalibratedBlocks(job.run.out, repr(made_from))
     try:
-        original = calibrate(student.to(devices.current()), calibration, job.quant, options, job.run.seed, store)
+        original = calibrate(student.to(device), calibration, job.quant, options, job.run.seed, store)
     except signals.Stopped as stop:
         raise signals.Stopped(stop.number, "Stopped while calibrating. Run the same command to continue.") from None
     return student, original if reference is None else reference
 
 
-def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
+def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch.device) -> None:
     """Write the run's folder as it is before the first step."""
     job.check_new()
     torch.manual_seed(job.run.seed)
     supervised = not (job.quant.active or job.teaching.given)
-    model, untrained = open_start(job.model, training, supervised)
+    model, untrained = open_source_model(job.model, training, supervised)
     check_widths_given(model, job.quant)
     if untrained and job.quant.active and job.model.finetune and not job.teaching.given:
         raise LowvitError(
@@ -140,9 +150,9 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
     relabel(validation, card_of(model))
     if not (validation.classes or job.quant.active or job.teaching.teacher):
         raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
-    labels, teacher = open_teachers(job.teaching, training, card_of(model))
+    labels, teacher = open_teachers(job.teaching, training, card_of(model), device)
     given = job.flat()
-    chosen = _choose(job, model, training, labels)
+    chosen = _choose(job, model, training, labels, device)
     job = job.filled(chosen)
     # Fail before the slow part.
     build_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}], job.optimizer)
@@ -152,16 +162,16 @@ def begin(job: Job, training: ImageSet, validation: ImageSet) -> None:
 
     folder, reference = job.run.out, None
     if job.quant.active:
-        model, reference = _quantize(job, model, training)
+        model, reference = _quantize(job, model, training, device)
         write_checkpoint(folder / FLOAT, reference, card_of(reference))
         run_folder.write_steps(folder, model)
     if job.quant.learn_widths != "none":
-        budget = job.steering.bitops_budget or bitops(model).item() / 1e9
+        budget = job.constraints.bitops_budget or bitops(model).item() / 1e9
         chosen |= {"bitops_budget": budget, "bitops_scaler": 10 / budget**2}
     chosen = {name: value for name, value in chosen.items() if given[name] is None}
     options = given | chosen
     run_folder.write_options(folder, options)
-    run_folder.write_provenance(folder)
+    run_folder.write_provenance(folder, device)
     state = RunState(
         options=options,
         chosen=chosen,

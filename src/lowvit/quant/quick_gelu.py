@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowvit.quant.torch_private import decompositions
+
 _FOR_ERF = (1, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638)
 _P = [coefficient * 0.5 ** (power / 2) for power, coefficient in enumerate(_FOR_ERF)]
 _FAR = 12  # beyond it the tail is nothing, and its powers would be denormal numbers, which are slow
@@ -54,10 +56,8 @@ def _where_suited(quick: Callable, stock: Callable) -> Callable:
 
 @contextmanager
 def quick_gelu() -> Iterator[None]:
-    """Put these formulas in Inductor's own table. Handing it another table would turn its cache off."""
-    from torch._inductor.decomposition import select_decomp_table  # takes a second to import
-
-    table, aten = select_decomp_table(), torch.ops.aten
+    """Have Inductor use these formulas."""
+    table, aten = decompositions(), torch.ops.aten
     quick: dict[Any, Callable] = {aten.gelu.default: gelu, aten.gelu_backward.default: gelu_backward}
     stock = {operator: table[operator] for operator in quick}
     table.update({operator: _where_suited(quick[operator], stock[operator]) for operator in quick})

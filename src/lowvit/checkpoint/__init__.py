@@ -1,0 +1,1 @@
+"""The container of lowvit's files, and other people's checkpoints."""

@@ -1,0 +1,1 @@
+"""The command line of the original VVTQ code."""

@@ -1,0 +1,1 @@
+"""ONNX files whose quantized products run on integers."""

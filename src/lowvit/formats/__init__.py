@@ -1,1 +1,0 @@
-"""Every file that holds a model."""

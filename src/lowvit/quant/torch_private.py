@@ -1,0 +1,81 @@
+"""Every use of torch's private API, each with its reason. Check these first when torch changes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode  # the only way to see the products inside a library call
+from torch.utils._pytree import tree_leaves, tree_map_only  # transformers registers its outputs with these
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+HAS_VNNI = torch.cpu._is_vnni_supported()  # the public capability says only "AVX512"
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the one base of all of its kinds
+
+
+def int8_product(left: Tensor, right: Tensor) -> Tensor:
+    """torch has no public product of int8 matrices with int32 sums."""
+    return torch._int_mm(left, right)
+
+
+def masked_softmax(logits: Tensor) -> Tensor:
+    """The softmax of SDPA's own reference, which gives zeros for a row that is all -inf."""
+    return torch._safe_softmax(logits, -1)
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    """The tensor that an in-place change of ``view`` changes too."""
+    return view._base
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Inductor, free to recompute quantized values in the backward pass instead of saving them."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx  # takes a second to import
+
+    bans = ("ban_recompute_materialized_backward", "ban_recompute_used_far_apart", "ban_recompute_long_fusible_chains")
+    settings = {
+        "realize_opcount_threshold": 150,  # by default, a chain as long as GELU's is written to memory halfway
+        "fallback_random": True,  # draws eager mode's dropout masks, so that the two can be compared
+    }
+    with torch._functorch.config.patch(dict.fromkeys(bans, False)), config.patch(settings):
+        return compile_fx(graph, inputs, config_patches=settings)
+
+
+def decompositions() -> dict[Any, Callable]:
+    """Inductor's own table. Handing it another one would turn its cache off."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def allow_graphs(count: int) -> None:
+    """Each shape of block is a separate graph of the same code, and Swin has more than torch's default allows."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def wrap_compiled(block: nn.Module, wrap: Callable[[Callable], Callable]) -> None:
+    """Stand between a module and what ``Module.compile`` made, keeping its class and its keys."""
+    vars(block)["_compiled_call_impl"] = wrap(vars(block)["_compiled_call_impl"])
+
+
+def eager_call(block: nn.Module) -> Callable:
+    """What calling a compiled module did before."""
+    return block._call_impl
+
+
+def is_forced_eager() -> bool:
+    """The stance can be set in public, but not read."""
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
+def whole_graphs_under_ddp() -> AbstractContextManager:
+    """DDP would cut a block into several graphs."""
+    return torch._dynamo.config.patch(optimize_ddp=False)
+
+
+def compiler_error() -> type[Exception]:
+    """The base of all that ``torch.compile`` raises. Importing it takes a second."""
+    return torch._dynamo.exc.TorchDynamoException

@@ -36,7 +36,7 @@ from lowvit.console import log
 from lowvit.data.batches import centre_batches
 from lowvit.data.sources.splits import DataOptions, open_splits
 from lowvit.quant import compiling
-from lowvit.quant.convert import blocks_of
+from lowvit.quant.blocks import blocks_of
 from lowvit.training.metrics import read_metrics
 from lowvit.training.run_folder import read_summary
 from lowvit.training.stepper import Stepper

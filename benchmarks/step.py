@@ -17,7 +17,7 @@ from rivals import with_brevitas, with_torchao
 
 import lowvit
 from lowvit import devices
-from lowvit.quant.convert import blocks_of
+from lowvit.quant.blocks import blocks_of
 from lowvit.training.constraints import ConstraintOptions, Constraints
 
 VARIANTS = (

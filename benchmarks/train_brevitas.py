@@ -21,6 +21,7 @@ from lowvit.data.order import Order
 from lowvit.data.sources.splits import DataOptions, open_splits, relabel
 from lowvit.devices import keep_freed_memory
 from lowvit.quant.options import QuantOptions
+from lowvit.tasks.classes import Classes
 from lowvit.training import defaults
 from lowvit.training.constraints import ConstraintOptions, Constraints
 from lowvit.training.evaluation import evaluate
@@ -50,7 +51,7 @@ def main():
     schedule = Schedule(ScheduleOptions(args.epochs), args.lr, epoch_steps(len(training), batch), args.seed)
     options = OptimizerOptions(lr=args.lr)
     optimizer = build_optimizer(parameter_groups(student, options, []), options)
-    objective = Objective(student.train(), teacher, teacher, 1.0, 1.0).to(devices.current())
+    objective = Objective(student.train(), teacher, teacher, Classes(), 1.0, 1.0).to(devices.current())
     idle = Constraints(student, ConstraintOptions(), schedule.steps)  # it finds no lowvit quantizer to act on
     stepper = Stepper(objective, optimizer, schedule, idle, None, None, 1, args.seed)
     order = Order(len(training), batch, args.seed)
@@ -60,7 +61,7 @@ def main():
         stepper(step, batches(step))
     summary = {"step": schedule.steps, "steps": schedule.steps, "seconds": time.perf_counter() - start}
     scores["last"] = evaluate(student, validation, data, CPU)
-    files.write_json(args.out / "summary.json", summary | {"scores": {k: s.brief() for k, s in scores.items()}})
+    files.write_json(args.out / "summary.json", summary | {"scores": scores})
 
 
 if __name__ == "__main__":

@@ -7,9 +7,11 @@ import torch
 from PIL import Image
 
 import lowvit
+from lowvit.calibration.transforms import remove_outliers
 from lowvit.cli.main import run
 from lowvit.models.build import build
 from lowvit.models.card import Card, Preprocessing
+from lowvit.models.structure.deriving import structure_of
 
 CLASSES = ("blue", "green", "red")
 SIDE = 16
@@ -42,6 +44,10 @@ def quantized(wbits=4, abits=4, model=None, **options):
     model = tiny() if model is None else model
     batch = images(8, model.card.preprocessing.size[0])
     return lowvit.quantize(model, wbits, abits, calibration=batch, **{"calib": "ranges"} | options)
+
+
+def rotated(model, x):
+    return remove_outliers(model, structure_of(model, x), [x], seed=0)
 
 
 def write_images(folder, count, classes=CLASSES, seed=0):

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from lowvit.export.exporters import export_onnx, save
     from lowvit.loading import load
     from lowvit.quant.compiling import compile
+    from lowvit.quant.running import outputs
 
-__all__ = ["LowvitError", "compile", "export_onnx", "load", "quantize", "save"]
+__all__ = ["LowvitError", "compile", "export_onnx", "load", "outputs", "quantize", "save"]
 __version__ = "0.1.0"
 
 # Imported on first use, because importing torch would make `lowvit --help` take seconds.
@@ -19,6 +20,7 @@ _HOMES = {
     "compile": "quant.compiling",
     "export_onnx": "export.exporters",
     "load": "loading",
+    "outputs": "quant.running",
     "quantize": "calibration.pipeline",
     "save": "export.exporters",
 }

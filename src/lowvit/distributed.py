@@ -73,12 +73,19 @@ def summed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def gathered(value: T) -> list[T]:
+    """Each rank's ``value``, on all of them."""
+    values = [value] * world_size()
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
 def first_problem(problem: BaseException | None) -> BaseException | None:
     """Tell each rank whether any has a problem: its own, or else that of the lowest rank."""
     if not dist.is_initialized() or not summed(torch.tensor(int(problem is not None))):
         return problem
-    problems: list[Any] = [None] * world_size()
-    dist.all_gather_object(problems, problem)
+    problems = gathered(problem)
     return problem or next(other for other in problems if other is not None)
 
 

@@ -48,9 +48,11 @@ def _open(name: str, img_size: int | None, pretrained: bool, into: nn.Module | N
                 return _from_file(file, into)
         if (path / "config.json").exists():
             return from_folder(path, img_size)
+        if inner := sorted((c.parent for c in path.glob("*/config.json")), key=lambda p: (len(p.name), p.name)):
+            raise LowvitError(f"{path} holds models in subfolders. Give one of them, such as {inner[-1]}.")
         raise LowvitError(f"{path} has neither a checkpoint nor a config.json. Give a run, or a model's folder.")
     hub_id = name.removeprefix("hf-hub:")
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", hub_id) and not (
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", hub_id) and not (
         path.parent.exists() or path.suffix in (".onnx", ".safetensors")
     ):
         return from_folder(download(hub_id), img_size)
@@ -63,7 +65,7 @@ def load(
     """Open a timm name, a hub id, a timm or Hugging Face folder, a run, a lowvit file or a VVTQ checkpoint.
 
     The model is in evaluation mode, and its ``card`` has ``preprocessing`` and ``classes``. ``into`` is a model to
-    fill from a lowvit file, for architectures that timm cannot build.
+    fill from a lowvit file, for architectures that neither timm nor transformers can build.
     """
     if img_size is not None and not 1 <= img_size <= MAX_SIDE:
         raise LowvitError(f"--img-size must be between 1 and {MAX_SIDE}, not {img_size}.")

@@ -14,13 +14,14 @@ from lowvit.analysis.sensitivity import Probe, list_parts
 from lowvit.quant.bitops import bitops, stored_bytes
 from lowvit.quant.convert import plan_of
 from lowvit.quant.quantizer import Quantizer, Spec
+from lowvit.tasks.classes import Classes
 
 
 def test_a_head_that_nothing_reads_does_no_harm():
     model = tiny()
     model.blocks[0].attn.proj.weight.data[:, :8] = 0
     quantized(model=model, rotate=False)
-    probe = Probe(model, [images()], torch.tensor([-1]))
+    probe = Probe(model, Classes(), [images()], torch.tensor([-1]))
     heads = [probe.measure(part) for part in list_parts(model, images(1)) if part.view == "head"]
     assert [(row["name"], row["head"], row["kl"] > 1e-9) for row in heads] == [
         ("blocks.0.attn", 0, False),

@@ -1,39 +1,52 @@
 import copy
+import weakref
 
 import pytest
 import torch
-from helpers import images, quantized, tiny
+from helpers import images, quantized, rotated, tiny
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.calibration.fitting import fit_to_float
 from lowvit.calibration.importance import Importance
-from lowvit.calibration.pipeline import _fit_to_float
+from lowvit.calibration.ranges import RangeFit
 from lowvit.calibration.reconstruction import reconstruct
-from lowvit.calibration.rounding import round_weights
-from lowvit.calibration.transforms import remove_outliers
-from lowvit.quant.quantizer import quantizers
+from lowvit.calibration.replay import Replay
+from lowvit.calibration.rounding import WeightFit
+from lowvit.models.structure.deriving import structure_of
+from lowvit.quant.edits import edits_of
+from lowvit.quant.quantizer import Quantizer, Spec, quantizers
+from lowvit.tasks.classes import Classes
+
+SWIN = {"architecture": "swin_tiny_patch4_window7_224"}
 
 
 @pytest.mark.parametrize(
-    ("model", "skipped"),
+    ("model", "bases", "skipped"),
     [
-        ({}, []),
-        ({"architecture": "deit_tiny_distilled_patch16_224"}, []),
-        ({"init_values": 0.5, "reg_tokens": 2, "global_pool": "avg"}, []),
-        ({"architecture": "swin_tiny_patch4_window7_224"}, ["residual stream"]),
-        ({"architecture": "sret_t", "side": 32, "width": 8}, ["residual stream"]),
-        ({"pre_norm": True}, ["residual stream"]),
-        ({"qk_norm": True}, ["attention heads"]),
+        ({}, [], []),
+        ({"architecture": "deit_tiny_distilled_patch16_224"}, [], []),
+        ({"init_values": 0.5, "reg_tokens": 2, "global_pool": "avg", "qkv_bias": False}, [], []),
+        ({"classes": ()}, ["norm"], []),
+        ({"classes": (), "global_pool": "avg"}, ["blocks.1"], []),
+        ({"pre_norm": True}, ["norm_pre"], []),
+        (SWIN, ["patch_embed.norm"], []),
+        (SWIN | {"window_size": 3}, ["patch_embed.norm"], []),  # whose windows are padded
+        ({"architecture": "sret_t", "side": 32, "width": 8}, [], ["residual stream"]),
+        ({"qk_norm": True}, [], ["queries and keys"]),
+        ({"norm_layer": "rmsnorm"}, [], ["residual stream"]),
     ],
 )
-def test_transforms_keep_the_logits_or_say_that_they_were_skipped(model, skipped, caplog):
-    model = tiny(**model)
-    original, side = copy.deepcopy(model), model.card.preprocessing.size[0]
-    remove_outliers(model, images(16, side), seed=0)
-    unseen = images(8, side, seed=5)
-    torch.testing.assert_close(model(unseen), original(unseen), atol=1e-4, rtol=0)
-    assert [name for name in ("residual stream", "attention heads") if name in caplog.text] == skipped
-    assert any(not torch.equal(a, b) for a, b in zip(model.parameters(), original.parameters(), strict=True))
+def test_transforms_keep_all_outputs_or_say_that_they_were_skipped(model, bases, skipped, caplog):
+    original = tiny(**model)
+    side = original.card.preprocessing.size[0]
+    model, unseen = rotated(original, images(16, side)), images(8, side, seed=5)
+    torch.testing.assert_close(lowvit.outputs(model, unseen), lowvit.outputs(original, unseen), atol=1e-4, rtol=0)
+    assert list(dict.fromkeys(record.args[0] for record in caplog.records)) == skipped
+    assert [name for name, kinds in edits_of(model).items() if "basis" in kinds] == bases
+    if "residual stream" not in skipped:
+        assert all((m.weight == 1).all() for name, m in model.named_modules() if name.endswith(("norm1", "norm2")))
 
 
 def _error(model, **options):
@@ -42,8 +55,9 @@ def _error(model, **options):
     return (result(unseen) - model(unseen)).square().mean().item()
 
 
-def test_rotation_tames_an_outlier_channel():
-    model = tiny()
+@pytest.mark.parametrize("classes", [("a", "b", "c"), ()])
+def test_rotation_tames_an_outlier_channel(classes):
+    model = tiny(classes=classes)
     model.pos_embed.data[..., 3] += 12
     assert _error(model, calib="ranges") < 0.5 * _error(model, calib="ranges", rotate=False)
 
@@ -78,7 +92,9 @@ def test_refitting_does_not_chase_a_few_wrong_tokens():
         expected = layer(x)
         wanted = expected + 0.1 * torch.randn_like(expected)
         wanted[:, 5] += 100
-        round_weights(layer, x, wanted, torch.ones(64, 17, 1))
+        fit = WeightFit(layer, 64)
+        fit.add(x, wanted, torch.ones(64, 17, 1), 64)
+        fit.fit()
         assert (layer(x) - expected).abs().mean() < 0.05
 
 
@@ -86,19 +102,76 @@ def test_a_block_undoes_error_that_the_residual_stream_came_with():
     original, x = tiny(depth=1), images(64)
     model = quantized(8, 8, model=tiny(depth=1), rotate=False)
     model.pos_embed.data += torch.linspace(-1, 1, 16)
-    _fit_to_float(model, original, x, steps=0, seed=0)
+    fit_to_float(model, original, structure_of(original, x), list(x.split(16)), Classes())
     model.norm = original.norm = torch.nn.Identity()
     assert (model.forward_features(x) - original.forward_features(x)).mean((0, 1)).abs().max() < 0.05
 
 
 def test_reconstruction_brings_a_block_closer_and_keeps_its_codes():
-    block, x = quantized().blocks[0], torch.randn(64, 17, 16)
+    model, x = quantized(), images(64)
+    replay, block = Replay(model, structure_of(tiny(), x).parts, [x]), model.blocks[0]
     with torch.no_grad():
-        before, weight = block(x), block.mlp.fc1.weight.clone()
-        target = before + 0.1
-        after = reconstruct(block, ((x,), {}, before), target, Importance(torch.ones(64, 17, 1), torch.ones(16)), 60, 0)
+        replay.next_part()
+        replay.next_part()
+        before, weight = replay.run(0), block.mlp.fc1.weight.clone()
+        reconstruct(replay, [target := before + 0.1], Importance(model, [x], Classes(), {block: 1}), 60, 0)
+        after = replay.run(0)
     assert (after - target).square().mean() < 0.8 * (before - target).square().mean()
     assert torch.equal(block.mlp.fc1.weight, weight)
+
+
+@pytest.mark.parametrize("spec", [Spec(4, offset=True, groups=2), Spec(4, False, True, by_token=True)])
+def test_ranges_gathered_in_chunks_are_as_good_as_those_of_all_values_at_once(spec):
+    x = (
+        torch.randn(64, 2, 50, 32, generator=torch.Generator().manual_seed(0))
+        * torch.linspace(0.2, 3, 64)[:, None, None, None]
+    )
+    errors = []
+    for chunks in 1, 16:
+        fit = RangeFit(Quantizer(spec), chunks)
+        for chunk in x.chunk(chunks):
+            fit.add(chunk, torch.ones_like(chunk))
+        fit.fit()
+        errors.append((fit.quantizer(x) - x).square().mean().item())
+    assert errors[1] == pytest.approx(errors[0], rel=0.02)
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that tensors made under it have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.now, self.peak, self.known = 0, 0, set()
+
+    def release(self, key, size):
+        self.now -= size
+        self.known.discard(key)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if (
+            isinstance(result, torch.Tensor)
+            and not result.is_meta
+            and id(storage := result.untyped_storage()) not in self.known
+        ):
+            self.known.add(id(storage))
+            self.now += storage.nbytes()
+            self.peak = max(self.peak, self.now)
+            weakref.finalize(storage, self.release, id(storage), storage.nbytes())
+        return result
+
+
+def test_memory_grows_only_by_the_activations_between_two_blocks(monkeypatch):
+    monkeypatch.setattr("lowvit.calibration.fitting._RANGE_CHUNKS", 2)
+    peaks = []
+    for count in 256, 768:
+        model, x = tiny(embed_dim=32, depth=3, mlp_ratio=8), images(count)
+        with PeakMemory() as memory:
+            lowvit.quantize(model, 4, 4, calibration=x, rotate=False)
+        peaks.append(memory.peak)
+    image, stream = x[0].nbytes, 17 * 32 * 4
+    # Two images, because the caller's are counted when they are sliced. The MLP alone takes eight streams.
+    assert (peaks[1] - peaks[0]) / 512 < 2 * image + 3 * stream
 
 
 def test_eight_bits_keep_the_model():

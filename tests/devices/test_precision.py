@@ -4,13 +4,12 @@ import copy
 
 import pytest
 import torch
-from helpers import images, quantized, same, summary, tiny
+from helpers import images, quantized, rotated, same, summary, tiny
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lowvit import LowvitError, devices
 from lowvit.calibration.ranges import _histogram
-from lowvit.calibration.transforms import remove_outliers
 from lowvit.models.build import build
 from lowvit.models.card import Card, Preprocessing
 from lowvit.training import defaults
@@ -48,11 +47,14 @@ def test_calibration_under_tf32_is_that_of_float32(tf32_products, caplog):
 
 @pytest.mark.parametrize("scale", [1e-6, 1e4])
 def test_rotations_are_judged_by_the_size_of_the_output(scale, caplog):
-    for model in tiny(), tiny(qk_norm=True):
-        for parameter in model.head.parameters():
-            parameter.data *= scale
-        remove_outliers(model, images(), seed=0)
-    assert [record.args[0] for record in caplog.records] == ["attention heads"]
+    model = tiny()
+    for parameter in model.head.parameters():
+        parameter.data *= scale
+    rotated(model, images())
+    assert not caplog.records
+    model.norm.register_forward_hook(lambda norm, args, output: output + 0.01 * output.roll(1, -1))
+    rotated(model, images())
+    assert "residual stream of blocks.0: logits of up to" in caplog.text
 
 
 def test_a_histogram_counts_past_sixteen_million():

@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.data.crops import centre, stack
+from lowvit.data.crops import stack
 from lowvit.data.decode import decode
 from lowvit.models.card import Card, Normalize
 from lowvit.models.classes import match_classes, name_classes
+from lowvit.models.pixels import centre
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 
@@ -70,7 +71,7 @@ def test_a_stray_or_missing_weight_is_named(tmp_path):
     weights = load_file(tmp_path / "model.safetensors")
     weights["stray"] = weights.pop("vit.layernorm.bias")
     save_file(weights, tmp_path / "model.safetensors")
-    with pytest.raises(LowvitError, match=r"missing: norm\.bias; unexpected: stray"):
+    with pytest.raises(LowvitError, match=r"missing: vit\.layernorm\.bias; unexpected: stray"):
         lowvit.load(tmp_path)
 
 

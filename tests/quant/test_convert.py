@@ -3,7 +3,6 @@ import copy
 import pytest
 import timm
 import torch
-import torchvision
 import transformers
 from helpers import images, quantized, tiny
 from torch import nn
@@ -11,8 +10,9 @@ from torch.nn import functional as F
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.calibration.planning import make_plan
 from lowvit.quant.bitops import bitops
-from lowvit.quant.convert import apply_plan, make_plan, plan_of
+from lowvit.quant.convert import apply_plan, plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import quantizers, set_enabled
 
@@ -31,8 +31,9 @@ COVERED = [
     "tiny_vit_5m_224",
     "maxvit_pico_rw_256",
     "resnet18",
+    "swinv2_tiny_window8_256",
+    "levit_128s",
 ]
-REFUSED = ["swinv2_tiny_window8_256", "levit_128s"]
 
 
 def _timm_model(name):
@@ -53,16 +54,10 @@ def test_converted_families_give_the_float_logits_with_quantizers_off(name):
     assert type(model) is kind and keys < set(model.state_dict())
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_attention_out_of_reach_is_named(name):
-    with pytest.raises(LowvitError, match=r"attn.*would stay float"):
-        make_plan(*_timm_model(name), QuantOptions(4, 4))
-
-
-def test_torchvisions_vit_is_refused_by_name():
-    model = torchvision.models.VisionTransformer(16, 4, 1, 2, 16, 32)
-    with pytest.raises(LowvitError, match=r"self_attention \(MultiheadAttention\)"):
-        lowvit.quantize(model, 4, 4, calibration=[images()])
+def test_attention_out_of_reach_is_named():
+    model = timm.create_model("cait_xxs24_224", depth=1, img_size=32).eval()  # it mixes heads after the softmax
+    with pytest.raises(LowvitError, match=r"blocks\.0\.attn.*would stay float"):
+        make_plan(model, images(1, 32), QuantOptions(4, 4))
 
 
 def test_widths_follow_roles():
@@ -159,12 +154,15 @@ def test_a_bare_product_fails_until_it_is_excluded():
 def test_a_transformers_model_quantizes_and_exports(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
     model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, patch_size=4, **sizes)).eval()
-    expected = model(images()).logits
+    expected, fresh = model(images()).logits, copy.deepcopy(model)
     lowvit.quantize(model, 8, 8, calibration=[{"pixel_values": images()}], calib="thorough", calib_steps=2)
     assert [layer.role for layer in plan_of(model).values()].count("attention") == 2
     torch.testing.assert_close(model(images()).logits, expected, atol=0.01, rtol=0)
     lowvit.export_onnx(model, tmp_path / "m.onnx", example=images(1))
     torch.testing.assert_close(lowvit.load(tmp_path / "m.onnx")(images()), expected, atol=0.01, rtol=0)
+    lowvit.save(model, tmp_path / "m", packed=True)
+    torch.testing.assert_close(lowvit.load(tmp_path / "m")(images()), model(images()).logits)
+    torch.testing.assert_close(lowvit.load(tmp_path / "m", into=fresh)(images()).logits, model(images()).logits)
 
 
 def test_a_copy_is_independent_and_loading_keeps_parameters():

@@ -4,10 +4,16 @@ from helpers import images, quantized
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowvit.calibration.ranges import fit_activation, fit_weight
+from lowvit.calibration.ranges import RangeFit, fit_weight
 from lowvit.quant import functional as fn
 from lowvit.quant import layers
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer, quantizers
+
+
+def fit_activation(quantizer, x):
+    fit = RangeFit(quantizer)
+    fit.add(x, torch.ones_like(x))
+    fit.fit()
 
 
 @given(st.integers(2, 8), st.booleans(), st.integers(0, 999))

@@ -8,7 +8,7 @@ from helpers import cli, same, summary, tiny, weights, write_images
 
 import lowvit
 from lowvit import LowvitError, files
-from lowvit.calibration import pipeline
+from lowvit.calibration.rounding import WeightFit
 from lowvit.checkpoint.container import ModelFile
 from lowvit.signals import Stopped
 from lowvit.training.constraints import Constraints
@@ -129,7 +129,7 @@ def test_an_epoch_is_saved_before_its_validation_which_stops_at_once(train, tmp_
 
 @pytest.mark.parametrize("effort", ["quick", "thorough --calib-steps 3"])
 def test_a_stopped_calibration_continues_from_its_last_block(train, tmp_path, monkeypatch, effort):
-    options, real, fitted = f"--wbits 3 --abits 3 --epochs 0 --calib {effort}", pipeline.round_weights, []
+    options, real, fitted = f"--wbits 3 --abits 3 --epochs 0 --calib {effort}", WeightFit.fit, []
 
     def counted(layer, *rest):
         fitted.append(layer)
@@ -138,7 +138,7 @@ def test_a_stopped_calibration_continues_from_its_last_block(train, tmp_path, mo
         real(layer, *rest)
 
     whole, other = train(options, out="whole"), train(options, "--seed 1", out="other")
-    monkeypatch.setattr(pipeline, "round_weights", counted)
+    monkeypatch.setattr(WeightFit, "fit", counted)
     with pytest.raises(Stopped, match="while calibrating"):
         train(options)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")

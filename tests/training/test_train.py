@@ -10,9 +10,10 @@ from helpers import cli, images, same, summary, tiny, weights, write_images
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.calibration.planning import make_plan
 from lowvit.data.sources.images import ImageSet
 from lowvit.quant.bitops import bitops, least_bitops
-from lowvit.quant.convert import make_plan, plan_of
+from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.training import new_run
 from lowvit.training.metrics import read_metrics

@@ -9,7 +9,7 @@ from lowvit.analysis.sensitivity import operands
 from lowvit.quant import functional as fn
 from lowvit.quant.layers import Weighted, quantized_layers
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer
-from lowvit.quant.trace import hooked
+from lowvit.quant.running import hooked, outputs
 
 OUTLIER = 6  # standard deviations from the mean
 
@@ -43,7 +43,7 @@ def describe_all(model: nn.Module, images: Tensor) -> dict[str, Any]:
     layers = quantized_layers(model).values()
     watched = [part for layer in layers for part in ([layer] if isinstance(layer, Weighted) else layer.children())]
     with hooked(watched, before=see):
-        model(images)
+        outputs(model, images)
     rows = [{"name": name, "kind": kind, **found[q]} for name, (kind, q) in operands(model).items()]
     spread = {}
     for side, is_weight in ("weights", True), ("activations", False):

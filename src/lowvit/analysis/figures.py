@@ -47,30 +47,34 @@ def _series(run: Run, kind: str, key: str) -> tuple[list[float], list[float]]:
 
 
 def curves(runs: list[Run]) -> Iterator[Chart]:
-    for kind, key, title in ("train", "loss", "Training loss"), ("validation", "top1", "Validation top-1 (%)"):
+    headline, column = runs[0].task.headline, runs[0].column
+    for kind, key, title in (
+        ("train", "loss", "Training loss"),
+        ("validation", headline, f"Validation {column.label.lower()}"),
+    ):
         axes = _axes("Epoch", title)
         for run in runs:
             axes.plot(*_series(run, kind, key), marker="o" if kind == "validation" else "", ms=4, gid=run.name)
         if kind == "validation" and len(runs) == 1 and (reference := runs[0].scores.get("reference")):
-            axes.axhline(reference["top1"], color="#6b6b6b", ls="--", lw=1, gid="float")
+            axes.axhline(reference[headline], color="#6b6b6b", ls="--", lw=1, gid="float")
         if any(run.summary["step"] for run in runs):
             yield _chart(title, axes, legend=len(axes.get_lines()) > 1)
 
 
 def trade_off(runs: list[Run]) -> Chart:
-    axes = _axes("Size (MB)", "Top-1 (%)")
+    axes = _axes("Size (MB)", runs[0].column.label)
     for run in runs:
-        axes.plot(run.megabytes, run.top1, "o", gid=run.name)
+        axes.plot(run.megabytes, run.headline, "o", gid=run.name)
     axes.set_xlim(0, 1.1 * max(run.megabytes for run in runs))
     return _chart("Accuracy against size", axes, legend=True)
 
 
-def sensitivity(analysis: Analysis) -> Iterator[Chart]:
+def sensitivity(analysis: Analysis, divergence: str) -> Iterator[Chart]:
     def rows(view: str) -> list[Any]:
         return [row for row in analysis["sensitivity"] if row["view"] == view]
 
     for view in "kind", "block":
-        axes = _axes("KL divergence from float", "", max(2.9, 0.18 * len(rows(view))))
+        axes = _axes(f"{divergence} from float", "", max(2.9, 0.18 * len(rows(view))))
         axes.barh([row["name"] for row in rows(view)], [row["kl"] for row in rows(view)])
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.invert_yaxis()
@@ -81,7 +85,7 @@ def sensitivity(analysis: Analysis) -> Iterator[Chart]:
         for row in heads:
             grid[names.index(row["name"]), row["head"]] = row["kl"]
         axes = _axes("Head", "", max(2.9, 0.18 * len(names)))
-        axes.figure.colorbar(axes.imshow(grid, cmap="Blues", aspect="auto", vmin=0), label="KL divergence")
+        axes.figure.colorbar(axes.imshow(grid, cmap="Blues", aspect="auto", vmin=0), label=divergence)
         axes.set_yticks(range(len(names)), names)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         yield _chart("Each head's q, k, v and softmax quantized alone", axes)

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from lowvit.calibration.pipeline import CalibrationOptions
+from lowvit.calibration.planning import make_plan
 from lowvit.console import log
 from lowvit.models.card import card_of
-from lowvit.quant.convert import Plan, make_plan, plan_of
+from lowvit.quant.convert import Plan, plan_of
 from lowvit.quant.options import SIDE_OPTIONS, QuantOptions
 from lowvit.quant.quantizer import quantizers
 

@@ -8,6 +8,7 @@ import matplotlib as mpl
 from lowvit import files
 from lowvit.analysis import figures
 from lowvit.analysis.run import Run
+from lowvit.errors import LowvitError
 
 
 def write_report(folders: list[Path], out: Path) -> None:
@@ -17,6 +18,10 @@ def write_report(folders: list[Path], out: Path) -> None:
         for run, folder in zip(runs, folders, strict=True):
             run.name = str(folder)
     first = runs[0]
+    if len({run.task.headline for run in runs}) > 1:
+        raise LowvitError(
+            "These runs are scored in different ways, so they cannot be compared. Report each on its own."
+        )
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -26,7 +31,9 @@ def write_report(folders: list[Path], out: Path) -> None:
             runs=runs,
             trade_off=figures.trade_off(runs) if len(runs) > 1 else None,
             curves=[*figures.curves(runs), *figures.oscillation(first)],
-            sensitivity=list(figures.sensitivity(first.analysis)) if first.analysis else [],
+            sensitivity=list(figures.sensitivity(first.analysis, first.task.divergence_title))
+            if first.analysis
+            else [],
             bins=list(figures.bins(first)),
         )
     files.write_text(out, page)

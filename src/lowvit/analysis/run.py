@@ -11,6 +11,7 @@ from lowvit.quant.bitops import bitops, layer_bitops, stored_bytes
 from lowvit.quant.convert import width_label
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.quantizer import outside_quantizers
+from lowvit.tasks.table import task_named
 from lowvit.training import run_folder
 from lowvit.training.metrics import read_metrics
 from lowvit.training.source_model import nominal_widths
@@ -22,7 +23,8 @@ class Run:
         self.name, self.summary = folder.resolve().name, run_folder.read_summary(folder)
         self.scores, self.metrics = self.summary["scores"], read_metrics(folder)
         self.shown = self.scores.get("best", self.scores["last"])  # that of the checkpoint which the run stands for
-        self.top1 = self.shown["top1"]
+        self.task = task_named(self.summary["task"])
+        self.column, self.headline = self.task.columns[self.task.headline], self.shown[self.task.headline]
         self.model = load_torch_model(folder)
         self.card = card_of(self.model)
         self.widths = "W{}A{}".format(*(bits or 32 for bits in nominal_widths(self.model))).replace("W32A32", "float")
@@ -36,7 +38,7 @@ class Run:
         self.analysis = read_analysis(folder)
 
     def classes_that_lost(self, count: int = 10) -> list[tuple[str, float, float]]:
-        before = self.scores.get("reference", self.scores["start"])["class_top1"]
-        rows = zip(self.card.classes, before, self.shown["class_top1"], strict=False)
+        before = self.scores.get("reference", self.scores["start"]).get("class_top1", ())
+        rows = zip(self.card.classes, before, self.shown.get("class_top1", ()), strict=False)
         lost = [(name, a, b) for name, a, b in rows if a is not None and b is not None and b < a]
         return sorted(lost, key=lambda row: row[2] - row[1])[:count]

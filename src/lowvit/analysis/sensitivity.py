@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from lowvit.models.card import card_of
 from lowvit.quant.attention import QAttention
-from lowvit.quant.convert import EDGE_ROLES, blocks_of
+from lowvit.quant.blocks import blocks_of, within
+from lowvit.quant.convert import EDGE_ROLES
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.quantizer import Quantizer, set_enabled
-from lowvit.quant.trace import hooked, within
+from lowvit.quant.running import Outputs, hooked, outputs
+from lowvit.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ def _head_counts(model: nn.Module, image: Tensor) -> dict[nn.Module, int]:
     attentions = [
         layer for layer in quantized_layers(model).values() if isinstance(layer, QAttention) and layer.plan.specs
     ]
-    with hooked(attentions, before=lambda layer, args: counts.update({layer: args[0].shape[-3]})):
-        model(image)
+    with hooked(attentions, before=lambda layer, args: counts.update({layer: args[0].shape[-3] * (args[0].ndim > 3)})):
+        outputs(model, image)
     return counts
 
 
@@ -66,19 +68,22 @@ def list_parts(model: nn.Module, image: Tensor) -> list[Part]:
 class Probe:
     """A calibrated model that holds the float weights, and a sample to try it on."""
 
-    def __init__(self, model: nn.Module, batches: list[Tensor], labels: Tensor) -> None:
-        self.model, self.batches = model, batches
+    def __init__(self, model: nn.Module, task: Task, batches: list[Tensor], labels: Tensor) -> None:
+        self.model, self.task, self.batches = model, task, batches
+        self.labels = labels.split(list(map(len, batches))) if labels.min() >= 0 else [None] * len(batches)
         set_enabled(model, False)
         self.expected = self._predict()
-        self.labels = labels if labels.min() >= 0 else self.expected.argmax(1)
-        self.float_top1 = self._top1(self.expected)
+        self.float_score = self._score(self.expected)
 
     @torch.no_grad()
-    def _predict(self) -> Tensor:
-        return torch.cat([self.model(batch) for batch in self.batches]).double().log_softmax(1)
+    def _predict(self) -> list[Outputs]:
+        return [outputs(self.model, batch) for batch in self.batches]
 
-    def _top1(self, predicted: Tensor) -> float:
-        return 100 * (predicted.argmax(1) == self.labels).double().mean().item()
+    def _score(self, predicted: list[Outputs]) -> float:
+        """The task's headline."""
+        measures = list(map(self.task.measure, predicted, self.expected, self.labels))
+        joined = {name: torch.cat([batch[name] for batch in measures]).cpu() for name in measures[0]}
+        return self.task.score(joined, card_of(self.model))[self.task.headline]
 
     def measure(self, part: Part) -> dict[str, Any]:
         def one_head(quantizer: nn.Module, args: tuple, output: Tensor) -> Tensor:
@@ -90,11 +95,10 @@ class Probe:
             quantizer.enabled = True
         with hooked([] if part.head is None else part.quantizers, after=one_head):
             predicted = self._predict()
-        kl = F.kl_div(predicted, self.expected, reduction="batchmean", log_target=True).item()
         return {
             "view": part.view,
             "name": part.name,
             "head": part.head,
-            "kl": max(kl, 0),
-            "top1": self._top1(predicted),
+            "kl": torch.cat(list(map(self.task.divergence, predicted, self.expected))).mean().item(),
+            self.task.headline: self._score(predicted),
         }

@@ -1,39 +1,34 @@
 """Calibration from start to end, and the public ``quantize``."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lowvit import devices
-from lowvit.calibration.importance import Importance, measure
-from lowvit.calibration.ranges import fit_activation, fit_weight, has_outlier_tokens
-from lowvit.calibration.reconstruction import reconstruct
-from lowvit.calibration.rounding import round_weights
-from lowvit.calibration.stream import FloatStream
+from lowvit.calibration.fitting import BlockStore, fit_ranges, fit_to_float
+from lowvit.calibration.planning import plan_for, unfuse
+from lowvit.calibration.ranges import has_outlier_tokens
 from lowvit.calibration.transforms import remove_outliers
-from lowvit.console import bar, log
-from lowvit.errors import LowvitError, check_range, suggestion
-from lowvit.quant.attention import QAttention
-from lowvit.quant.convert import apply_plan, blocks_of, coverage, make_plan
+from lowvit.console import log
+from lowvit.errors import LowvitError, check_range, some, suggestion
+from lowvit.models.card import remember_input_size
+from lowvit.models.structure.deriving import structure_of
+from lowvit.quant.attention import QAttention, use_sdpa
+from lowvit.quant.convert import apply_plan, coverage
+from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
-from lowvit.quant.layers import QLinear, Weighted, quantized_layers
 from lowvit.quant.options import QuantOptions
-from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers, set_enabled
-from lowvit.quant.trace import evaluating, hooked
+from lowvit.quant.quantizer import Quantizer
+from lowvit.quant.running import evaluating, outputs
+from lowvit.tasks.table import task_for
 
 Model = TypeVar("Model", bound=nn.Module)
 Effort = Literal["ranges", "quick", "thorough"]
-
-
-class BlockStore(Protocol):
-    """Keeps the state dict of each finished block, so that a stopped calibration can continue."""
-
-    def read(self, name: str) -> dict[str, Tensor] | None: ...
-    def write(self, name: str, block: dict[str, Tensor]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -64,85 +59,19 @@ class CalibrationOptions:
         return self.calib_images or min(max(at_224 * 224**2 // pixels, 16), 1024)
 
 
-@torch.no_grad()
-def _fit(
-    model: nn.Module,
-    images: Tensor,
-    importance: dict[nn.Module, Importance],
-    stream: FloatStream | None,
-    finished: Iterable[nn.Module] = (),
-) -> None:
-    """Fit each quantizer as one forward pass reaches it, so that it sees the errors of those before it.
-
-    With a ``stream``, weights are adjusted too. ``finished`` blocks are only run.
-    """
-    layers = [layer for layer in quantized_layers(model).values() if isinstance(layer, Weighted)]
-    activations = [q for q in quantizers(model).values() if not isinstance(q, WeightQuantizer)]
-    pending: set[nn.Module] = {*layers, *activations} - {part for block in finished for part in block.modules()}
-
-    def reach(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if module not in pending:
-            return
-        pending.remove(module)
-        weights = importance.get(module)
-        if isinstance(module, Quantizer):
-            fit_activation(module, args[0], weights.elements() if weights else None)
-            module.enabled = True
-        elif isinstance(module, Weighted):
-            if module.input_quantizer:
-                reach(module.input_quantizer, args)
-            if quantizer := module.weight_quantizer:
-                quantizer.enabled = True
-                if stream and weights and isinstance(module, QLinear) and not quantizer.spec.binary:
-                    round_weights(module, args[0], stream.outputs.pop(module, None), weights.tempered())
-                else:
-                    fit_weight(quantizer, module.weight)
-        progress.update()
-
-    with bar("Calibrating", len(pending), "tensors") as progress, hooked(pending, before=reach):
-        model(images)
+def in_chunks(images: Tensor) -> list[Tensor]:
+    """As many images in each as one pass takes, which is what bounds memory."""
+    at_224 = 4 if images.is_cpu else 16
+    return list(images.split(min(max(at_224 * 224**2 // images[0, 0].numel(), 1), 8 * at_224)))
 
 
-def _weigh(model: nn.Module, images: Tensor) -> dict[nn.Module, Importance]:
-    set_enabled(model, False)
-    watched = [m for m in model.modules() if isinstance(m, Quantizer | QLinear) and type(m) is not WeightQuantizer]
-    return measure(model, images, [*watched, *blocks_of(model).values()])
-
-
-@devices.true_float32()
-def fit_ranges(model: nn.Module, images: Tensor) -> None:
-    """Fit the steps of a converted model, leaving its weights alone."""
-    _fit(model, images, _weigh(model, images), stream=None)
-
-
-def _fit_to_float(
-    model: nn.Module, original: nn.Module, images: Tensor, steps: int, seed: int, store: BlockStore | None = None
-) -> None:
-    importance, stream = _weigh(model, images), FloatStream(model, original, images)
-    names, finished = {block: name for name, block in blocks_of(model).items() if block in stream.twins}, set()
-    for block, name in names.items():
-        if store and (state := store.read(name)):
-            block.load_state_dict(state)
-            set_enabled(block, True)
-            finished.add(block)
-    if finished:
-        log.warning("Continuing a calibration that had finished %d of %d blocks.", len(finished), len(names))
-
-    def finish(block: nn.Module, args: tuple, kwargs: dict, output: Any) -> Any:
-        if block in finished:
-            return output
-        if steps:
-            output = reconstruct(block, (args, kwargs, output), stream.outputs[block], importance[block], steps, seed)
-        if store:
-            store.write(names[block], block.state_dict())
-        return output
-
-    with stream.following(finish):
-        _fit(model, images, importance, stream, finished)
+def _first(chunks: list[Tensor], images: int) -> list[Tensor]:
+    return chunks[: math.ceil(images / len(chunks[0]))]
 
 
 @devices.true_float32()
 @devices.when_memory_runs_out("calibrating", "Lower --calib-images.")
+@torch.no_grad()
 def calibrate(
     model: nn.Module,
     images: Tensor,
@@ -152,26 +81,59 @@ def calibrate(
     store: BlockStore | None = None,
 ) -> nn.Module:
     """Convert and calibrate the float ``model`` in place. Returns a float copy in the same basis."""
-    plan = make_plan(model, images[:2], quant)
-    if quant.input_steps == "auto" and quant.abits and has_outlier_tokens(model, images, plan):
+    chunks, reference = in_chunks(images), copy.deepcopy(model).eval()  # all that may be refused is tried on the copy
+    unfuse(reference, quant)
+    structure = structure_of(reference, images)
+    plan = plan_for(reference, structure, quant, may_gain_bases=options.rotate)
+    if quant.input_steps == "auto" and quant.abits and has_outlier_tokens(reference, torch.cat(chunks[:2])[:8], plan):
         log.warning("A few tokens are far larger than the rest, so some inputs get a step for each token.")
-        plan = make_plan(model, images[:2], replace(quant, input_steps="token"))
+        quant = replace(quant, input_steps="token")
+    if options.rotate:
+        reference = remove_outliers(reference, structure, _first(chunks, 32), seed)
+        structure = structure_of(reference, images)
+    plan, task = plan_for(reference, structure, quant), task_for(model, outputs(reference, images[:1]))
+
+    use_sdpa(model)
+    apply_edits(model, edits_of(reference))
+    model.load_state_dict(reference.state_dict())
     with evaluating(model):
-        if options.rotate:
-            remove_outliers(model, images, seed)
-        original = copy.deepcopy(model)
         apply_plan(model, plan)
         if options.effort(quant) == "ranges":
-            fit_ranges(model, images)
+            fit_ranges(model, chunks, task)
         else:
             steps = options.calib_steps if options.calib == "thorough" else 0
-            _fit_to_float(model, original, images, steps, seed, store)
+            fit_to_float(model, reference, structure, chunks, task, steps, seed, store)
     for module in model.modules():  # what was added takes the mode of what holds it
         for child in module.children():
             if isinstance(child, Quantizer | QAttention):
                 child.train(module.training)
     log.warning("%s", coverage(model))
-    return original
+    if constants := [product.module for product in structure.products if product.kind == "constant"]:
+        log.warning("Left in float, because they do not depend on the images: %s.", some(constants, 2))
+    return reference
+
+
+def _check_convertible(model: nn.Module) -> None:
+    parameters = dict(model.named_parameters())
+    if not parameters:
+        raise LowvitError("The model has no parameters, so there is nothing to quantize.")
+    if other := {name: p.dtype for name, p in parameters.items() if p.is_floating_point() and p.dtype != torch.float32}:
+        raise LowvitError(f"The model holds {some(set(other.values()))} in {some(other, 2)}. Call model.float() first.")
+    if any(parameter.is_inference() for parameter in parameters.values()):
+        raise LowvitError("The model was built in inference mode, and calibration needs gradients. Build it outside.")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+    computed = [
+        f"{name}.{kind}".lstrip(".")
+        for name, layer in layers.items()
+        for kind in ("weight", "bias")
+        if not isinstance(getattr(layer, kind), nn.Parameter | None)
+    ]
+    if computed:
+        raise LowvitError(
+            f"{some(computed, 2)} is computed from other tensors, as by pruning or weight_norm. Make it a parameter "
+            "first, with torch.nn.utils.prune.remove, remove_weight_norm or parametrize.remove_parametrizations."
+        )
+    check_finite(model, "the model")
 
 
 def _gather(batches: Iterable[Any] | Tensor, quant: QuantOptions, options: CalibrationOptions) -> Tensor:
@@ -189,9 +151,10 @@ def _gather(batches: Iterable[Any] | Tensor, quant: QuantOptions, options: Calib
             break
     if not taken:
         raise LowvitError("The calibration data is empty. Pass a few batches of training images.")
-    return torch.cat(taken)[:wanted]
+    return torch.cat(taken)[:wanted].float()
 
 
+@torch.inference_mode(False)
 def quantize(
     model: Model,
     wbits: int | None = None,
@@ -218,13 +181,16 @@ def quantize(
         raise LowvitError("quantize needs wbits, abits or both.")
     for message in quant.without_effect().values():
         log.warning("%s", message)
-    check_finite(model, "the model")
+    _check_convertible(model)
     images, device = _gather(calibration, quant, effort), next(model.parameters()).device
     if device.type == "mps":
         log.warning("Calibrating on the CPU, because Apple's GPUs have no float64.")
         model.cpu()
     try:
-        calibrate(model, images.to(next(model.parameters()).device), quant, effort)
+        images = images.to(next(model.parameters()).device)
+        with torch.autocast(images.device.type, enabled=False):
+            calibrate(model, images, quant, effort)
+        remember_input_size(model, images)
     finally:
         if device.type == "mps":
             model.to(device)

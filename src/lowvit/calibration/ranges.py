@@ -7,7 +7,7 @@ from lowvit.errors import LowvitError
 from lowvit.quant import functional as fn
 from lowvit.quant.convert import Plan
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer
-from lowvit.quant.trace import evaluating, hooked
+from lowvit.quant.running import evaluating, hooked, outputs
 
 _BINS = 4096
 _OUTLIER = 8  # times the median token's range
@@ -34,7 +34,7 @@ def has_outlier_tokens(model: nn.Module, images: Tensor, plan: Plan) -> bool:
         found.append(bool(spans.max() > spans.median() * max(2 ** (bits[layer] - 1), _OUTLIER)))
 
     with evaluating(model), hooked([layer for layer in bits if isinstance(layer, nn.Linear)], before=see):
-        model(images[:8])
+        outputs(model, images)
     return any(found)
 
 
@@ -55,8 +55,8 @@ def fit_weight(quantizer: WeightQuantizer, weight: Tensor) -> None:
     quantizer.assign(full[:, 0] * shares[torch.stack(errors).argmin(0)])
 
 
-def _histogram(x: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Bin centres, and the importance in each bin."""
+def _histogram(x: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """The centres of the bins that are not empty, and the importance in each."""
     low, high = x.min().clamp_max(0), x.max().clamp_min(0)
     if not (high - low).isfinite():
         raise LowvitError("The float model gives non-finite activations. Check its weights and the calibration images.")
@@ -65,7 +65,7 @@ def _histogram(x: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
     mass, rows = x.new_zeros(_BINS + 1, dtype=torch.float64), max(_SAMPLE // x[0].numel(), 1)
     for start in range(0, len(x), rows):
         index = (x[start : start + rows] - low).div_(width).round_().to(torch.int16).flatten()
-        weights = None if importance is None else importance.expand_as(x)[start : start + rows].double().flatten()
+        weights = importance.expand_as(x)[start : start + rows].double().flatten()
         mass += torch.bincount(index, weights, _BINS + 1)
     used = mass.nonzero()[:, 0]
     return low + used * width, mass[used].float()
@@ -90,14 +90,16 @@ def _search(values: Tensor, mass: Tensor, lo: float, hi: float, with_offset: boo
     return best((step * 2 ** span(-0.3, 0.3, 13))[:, None], offset + step * span(-0.6, 0.6, 25))
 
 
-def _search_by_token(x: Tensor, importance: Tensor | None, lo: float, hi: float) -> tuple[Tensor, Tensor]:
-    """The shares of each token's range and minimum, found in turn on tokens drawn by their importance."""
-    x = x.flatten(0, -2)
-    weights = x.new_ones(len(x), 1) if importance is None else importance.flatten(0, -2)
-    total = weights.mean(1).double().cumsum(0)
-    marks = torch.linspace(0, 1, max(_SAMPLE // x.shape[1], 1) + 2).to(total)[1:-1] * total[-1]
-    picked = torch.searchsorted(total, marks)
-    x, weights = x[picked], weights[picked] / weights[picked].mean(1, keepdim=True)
+def _draw_tokens(x: Tensor, importance: Tensor, values: int) -> tuple[Tensor, Tensor]:
+    """Tokens drawn by their importance, with weights that make up for those left out."""
+    x, weights = x.flatten(0, -2), importance.flatten(0, -2)
+    total, count = weights.mean(1).double().cumsum(0), max(min(values // x.shape[1], 4 * len(x)), 1)
+    picked = torch.searchsorted(total, torch.linspace(0, 1, count + 2).to(total)[1:-1] * total[-1])
+    return x[picked], weights[picked] / weights[picked].mean(1, keepdim=True) * (total[-1] / count).float()
+
+
+def _search_by_token(x: Tensor, weights: Tensor, lo: float, hi: float) -> tuple[Tensor, Tensor]:
+    """The shares of each token's range and minimum, found in turn."""
 
     def error(shares: Tensor) -> float:
         grid = fn.for_each_token(x, fn.Grid(shares[0] / (hi - lo), shares[1], lo, hi))
@@ -110,17 +112,32 @@ def _search_by_token(x: Tensor, importance: Tensor | None, lo: float, hi: float)
     return best[0] / (hi - lo), best[1]
 
 
-@torch.no_grad()
-def fit_activation(quantizer: Quantizer, x: Tensor, importance: Tensor | None = None) -> None:
-    """Fit the steps and offsets to ``x``, weighing each element's error by ``importance``."""
-    if quantizer.spec.by_token:
-        quantizer.assign(*_search_by_token(x, importance, *_bounds(quantizer)))
-        return
-    if quantizer.spec.groups == 1:
-        pieces = [(x, importance)]
-    else:
-        pieces = [
-            (head, None if importance is None else importance.select(-3, i)) for i, head in enumerate(x.unbind(-3))
-        ]
-    found = [_search(*_histogram(*piece), *_bounds(quantizer), quantizer.spec.offset) for piece in pieces]
-    quantizer.assign(*map(torch.stack, zip(*found, strict=True)))
+class RangeFit:
+    """Gathers what an activation quantizer sees, in memory that does not grow with the number of chunks."""
+
+    def __init__(self, quantizer: Quantizer, chunks: int = 1) -> None:
+        self.quantizer, self._sample = quantizer, _SAMPLE // chunks
+        self._seen: list[tuple[Tensor, Tensor]] = []  # values and weights: a histogram a group, or drawn tokens
+
+    @torch.no_grad()
+    def add(self, x: Tensor, importance: Tensor) -> None:
+        """``importance`` weighs each element's error."""
+        if self.quantizer.spec.by_token:
+            self._seen.append(_draw_tokens(x, importance, self._sample))
+            return
+        groups = [[t] if self.quantizer.spec.groups == 1 else t.unbind(-3) for t in (x, importance)]
+        new = [_histogram(*group) for group in zip(*groups, strict=True)]
+        if self._seen:
+            joined = [map(torch.cat, zip(*pair, strict=True)) for pair in zip(self._seen, new, strict=True)]
+            new = [_histogram(*pair) for pair in joined]
+        self._seen = new
+
+    @torch.no_grad()
+    def fit(self) -> None:
+        spec, (lo, hi) = self.quantizer.spec, _bounds(self.quantizer)
+        if spec.by_token:
+            tokens, weights = map(torch.cat, zip(*self._seen, strict=True))
+            self.quantizer.assign(*_search_by_token(tokens, weights, lo, hi))
+        else:
+            found = [_search(values, mass, lo, hi, spec.offset) for values, mass in self._seen]
+            self.quantizer.assign(*map(torch.stack, zip(*found, strict=True)))

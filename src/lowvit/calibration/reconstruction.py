@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.calibration.importance import Importance, half_weight_error
+from lowvit.calibration.replay import Replay
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import quantizers
-from lowvit.quant.trace import output_tensor
+from lowvit.quant.running import output_tensor
 
 _TOKENS = 1600  # in a batch
 _STEP_RATE, _OTHER_RATE = 5e-3, 2e-3
@@ -29,38 +30,33 @@ def _groups(block: nn.Module) -> list[dict[str, Any]]:
     ]
 
 
-def reconstruct(
-    block: nn.Module, call: tuple[tuple, dict, Any], target: Tensor, importance: Importance, steps: int, seed: int
-) -> Any:
-    """``call`` is the block's arguments and output. Returns the new output; training that does not help is undone."""
-    args, kwargs, output = call
+def reconstruct(replay: Replay, targets: list[Tensor], importance: Importance, steps: int, seed: int) -> None:
+    """Train the current part of ``replay`` toward a target for each chunk. Training that does not help is undone."""
+    block, every = replay.module, range(len(targets))
 
-    def squares(result: Any, picked: Any = slice(None)) -> Tensor:
-        return ((output_tensor(result) - target[picked]).square() * importance.channels).mean(-1, keepdim=True)
+    def squares(index: int) -> Tensor:
+        errors = (output_tensor(replay.run(index)) - targets[index]).square()
+        return (errors * importance.channels(block, errors)).mean(-1, keepdim=True)
 
-    weights, limit = importance.tempered(), half_weight_error(squares(output))
+    def loss(index: int, errors: Tensor) -> Tensor:
+        return ((errors / limit).log1p() * importance.tempered(block, index, errors)).mean()
 
-    def loss(result: Any, picked: Any = slice(None)) -> Tensor:
-        return ((squares(result, picked) / limit).log1p() * weights[picked]).mean()
-
-    start, start_loss = {key: value.clone() for key, value in block.state_dict().items()}, loss(output)
-    groups = _groups(block)
+    before = [squares(index) for index in every]
+    limit = half_weight_error(torch.cat([errors.flatten() for errors in before]))
+    start_loss = torch.stack([loss(index, before[index]) for index in every]).mean()
+    start, groups = {key: value.clone() for key, value in block.state_dict().items()}, _groups(block)
     free = [parameter for group in groups for parameter in group["params"]]
     if not (start_loss > 0 and free):
-        return output
+        return
     optimizer = torch.optim.Adam(groups, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    batch, generator = max(_TOKENS // target[0, ..., 0].numel(), 1), torch.Generator().manual_seed(seed)
+    batch, generator = max(round(_TOKENS / before[0].numel()), 1), torch.Generator().manual_seed(seed)
     with torch.enable_grad():
         for _ in range(steps):
-            picked = torch.randperm(len(target), generator=generator)[:batch].to(target.device)
-            # ``forward`` is called directly, because this runs inside one of the block's hooks.
-            (loss(block.forward(args[0][picked], *args[1:], **kwargs), picked) / start_loss).backward(inputs=free)
+            for index in torch.randperm(len(targets), generator=generator)[:batch].tolist():
+                (loss(index, squares(index)) / start_loss).backward(inputs=free)
             optimizer.step()
             schedule.step()
             block.zero_grad()
-    trained = block.forward(*args, **kwargs)
-    if loss(trained) < start_loss:
-        return trained
-    block.load_state_dict(start)
-    return output
+    if not torch.stack([loss(index, squares(index)) for index in every]).mean() < start_loss:
+        block.load_state_dict(start)

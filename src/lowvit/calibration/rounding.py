@@ -15,7 +15,8 @@ from lowvit.calibration.ranges import fit_weight
 from lowvit.quant import functional as fn
 from lowvit.quant.layers import QLinear
 
-_TOKENS = 4096  # in each product that gathers moments
+_TOKENS = 2048  # at least, in each product that gathers moments
+_BAND = 384  # rows of the inputs' covariance in one product
 _COLUMNS = 64  # rounded one by one, before their errors reach the other columns in one product
 _RIDGES = (0.1, 0.5, 3.0, 15.0, 1e3)  # as shares of the inputs' mean variance
 _DAMPING = 0.1
@@ -38,25 +39,17 @@ class _Moments(NamedTuple):
         )
 
 
-def _gather(layer: QLinear, x: Tensor, wanted: Tensor | None, shares: Tensor) -> _Moments:
-    outputs, inputs = layer.weight.shape
-    sums = _Moments(*map(x.new_zeros, [(), (inputs,), (outputs,), (inputs, inputs), (inputs, outputs)]))
-    for start in range(0, len(x), _TOKENS):
-        rows = slice(start, start + _TOKENS)
-        seen = layer.quantized("input", x[rows])
-        if wanted is None:
-            error = F.linear(x[rows] - seen, layer.weight)
-        else:
-            error = wanted[rows] - F.linear(seen, layer.weight, layer.bias)
-        squares = error.square().sum(1)
-        share = shares[rows] / (1 + squares / half_weight_error(squares))
-        weighted = seen.T * share
-        sums.weight.add_(share.sum())
-        sums.x.add_(weighted.sum(1))
-        sums.e.add_(share @ error)
-        sums.xx.addmm_(weighted, seen)
-        sums.xe.addmm_(weighted, error)
-    return sums
+def _accumulate(sums: _Moments, seen: Tensor, error: Tensor, importance: Tensor) -> None:
+    squares = error.square().sum(1)
+    share = importance / (1 + squares / half_weight_error(squares))
+    weighted = seen.T * share
+    sums.weight.add_(share.sum())
+    sums.x.add_(weighted.sum(1))
+    sums.e.add_(share @ error)
+    for start in range(0, len(weighted), _BAND):  # only the lower half, since it is symmetric
+        end = start + _BAND
+        sums.xx[start:end, :end].addmm_(weighted[start:end], seen[:, :end])
+    sums.xe.addmm_(weighted, error)
 
 
 def _factor(xx: Tensor, ridge: Tensor) -> Tensor:
@@ -92,28 +85,58 @@ def _spread_rounding_errors(weight: Tensor, grid: fn.Grid, xx: Tensor, unit: Ten
     weight[:, order] = columns.T
 
 
-@torch.no_grad()
-def round_weights(layer: QLinear, x: Tensor, wanted: Tensor | None, importance: Tensor) -> None:
-    """Fit ``layer`` to give ``wanted`` from ``x``, or else to give its own float output."""
-    quantizer = layer.weight_quantizer
-    assert quantizer is not None
-    x, shares = x.flatten(0, -2), importance.flatten() / importance.sum()
-    cut = len(x) * 3 // 4  # images are in random order, and their tokens lie together
-    folds = [
-        _gather(layer, x[rows], None if wanted is None else wanted.flatten(0, -2)[rows], shares[rows])
-        for rows in (slice(cut), slice(cut, None))
-    ]
-    # A bias takes care of the means.
-    total = folds[0].weight + folds[1].weight
-    mean, error = (
-        (a + b) / total * (layer.bias is not None) for a, b in zip(folds[0][1:3], folds[1][1:3], strict=True)
-    )
-    fit, held_out = (fold.about(mean, error) for fold in folds)
-    xx = fit[0] + held_out[0]
-    unit = xx.diagonal().mean() + 1e-3 * total * mean.square().mean() + 1e-12
-    wanted_mean = layer.weight @ mean + error
-    layer.weight += _refit(fit, held_out, unit)
-    fit_weight(quantizer, layer.weight)
-    _spread_rounding_errors(layer.weight, quantizer.grid(layer.weight), xx, unit)
-    if layer.bias is not None:
-        layer.bias += wanted_mean - quantizer(layer.weight) @ mean
+class WeightFit:
+    """Gathers a layer's moments chunk by chunk. The last quarter of the images is held out to choose the ridge."""
+
+    def __init__(self, layer: QLinear, images: int) -> None:
+        outputs, inputs = layer.weight.shape
+        shapes = [(), (inputs,), (outputs,), (inputs, inputs), (inputs, outputs)]
+        self.layer, self._images, self._added = layer, images, 0
+        self._folds = [_Moments(*map(layer.weight.new_zeros, shapes)) for _ in range(2)]
+        self._waiting: list[list[tuple[Tensor, Tensor, Tensor]]] = [[], []]
+
+    def _flush(self, fold: int) -> None:
+        if waiting := self._waiting[fold]:
+            _accumulate(self._folds[fold], *map(torch.cat, zip(*waiting, strict=True)))
+            waiting.clear()
+
+    @torch.no_grad()
+    def add(self, x: Tensor, wanted: Tensor | None, importance: Tensor, images: int) -> None:
+        """The layer should give ``wanted`` from ``x``, or else its own float output."""
+        layer, x = self.layer, x.flatten(0, -2)
+        seen, each = layer.quantized("input", x), len(x) / images
+        if wanted is None:
+            error = F.linear(x - seen, layer.weight)
+        else:
+            error = wanted.flatten(0, -2) - F.linear(seen, layer.weight, layer.bias)
+        shares = importance.flatten() / (each * self._images)
+        cut = max(int((self._images * 3 / 4 - self._added) * each), 0)
+        self._added += images
+        for fold, rows in enumerate([slice(cut), slice(cut, None)]):
+            if len(seen[rows]):
+                self._waiting[fold].append((seen[rows], error[rows], shares[rows]))
+            if sum(len(part[0]) for part in self._waiting[fold]) >= _TOKENS:
+                self._flush(fold)
+
+    @torch.no_grad()
+    def fit(self) -> None:
+        layer, quantizer, folds = self.layer, self.layer.weight_quantizer, self._folds
+        assert quantizer is not None
+        for index, fold in enumerate(folds):
+            self._flush(index)
+            fold.xx.tril_().add_(fold.xx.tril(-1).T)
+        # A bias takes care of the means.
+        total = folds[0].weight + folds[1].weight
+        mean, error = (
+            (a + b) / total * (layer.bias is not None) for a, b in zip(folds[0][1:3], folds[1][1:3], strict=True)
+        )
+        fit, held_out = (fold.about(mean, error) for fold in folds)
+        xx = fit[0] + held_out[0]
+        unit = xx.diagonal().mean() + 1e-3 * total * mean.square().mean() + 1e-12
+        wanted_mean = layer.weight @ mean + error
+        layer.weight += _refit(fit, held_out, unit)
+        fit_weight(quantizer, layer.weight)
+        quantizer.enabled = True
+        _spread_rounding_errors(layer.weight, quantizer.grid(layer.weight), xx, unit)
+        if layer.bias is not None:
+            layer.bias += wanted_mean - quantizer(layer.weight) @ mean

@@ -1,21 +1,26 @@
-"""Changes of basis that spread outliers over all channels. They fold into the weights, so the model computes the
-same function, with the same architecture, at no cost."""
+"""Changes of basis that spread outliers over all channels, and leave the model's outputs as they were.
+
+They fold into the weights. Where a stream meets something that cannot absorb one, a linear layer is added to undo it.
+"""
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowvit.console import log
-from lowvit.quant.trace import hooked, output_tensor
+from lowvit.errors import some
+from lowvit.models.structure.deriving import Structure
+from lowvit.models.structure.products import Attention
+from lowvit.models.structure.streams import Norm, Stream
+from lowvit.models.structure.trace import Rows
+from lowvit.quant.edits import BASIS, edit
+from lowvit.quant.running import Outputs, hooked, outputs
 
-_TOLERANCE = 1e-4  # of the largest output
-
-
-class _Unfit(Exception):
-    """The architecture does not have the structure that a transform needs."""
+_TOLERANCE = 1e-4  # of each output's largest value
 
 
 def _orthogonal(size: int, generator: torch.Generator) -> Tensor:
@@ -36,59 +41,95 @@ def _multiply(tensor: Tensor | None, matrix: Tensor, axis: int) -> None:
         tensor.copy_((tensor.double().movedim(axis, -1) @ matrix.to(tensor.device)).movedim(-1, axis))
 
 
-def _fold_affine(norm: nn.LayerNorm, readers: list[nn.Linear]) -> None:
-    if not readers or any(reader.bias is None for reader in readers):
-        raise _Unfit("a layer after a LayerNorm is missing or has no bias")
+def _inputs(layer: Any, width: int) -> Tensor:
+    """A view of the weight with ``width`` input channels last. A layer may read several vectors side by side."""
+    return layer.weight.movedim(1, -1) if layer.weight.ndim > 2 else layer.weight.view(len(layer.weight), -1, width)
+
+
+def _add_to_bias(layer: Any, shift: Tensor) -> None:
+    """Have the layer give what it would with ``shift`` added to its input."""
+    if layer.bias is None:
+        edit(layer, "bias")
+    layer.bias += (_inputs(layer, len(shift)).double() @ shift.double()).flatten(1).sum(1).float()
+
+
+def _fold_affine(norm: Any, readers: list[Any], padded: bool = False) -> None:
     for reader in readers:
-        pooled = reader.weight.view(reader.out_features, -1, len(norm.weight))  # a classifier may read several vectors
-        if norm.bias is not None:
-            reader.bias.add_((pooled.double() @ norm.bias.double()).sum(1))
-        pooled.mul_(norm.weight)
-    norm.reset_parameters()
+        if norm.bias is not None and not padded:
+            _add_to_bias(reader, norm.bias)
+        _inputs(reader, len(norm.weight)).mul_(norm.weight)
+    if norm.bias is not None:  # in a reader's bias, it would reach the padding too
+        norm.bias.copy_(norm.bias / norm.weight if padded else torch.zeros_like(norm.bias))
+    norm.weight.fill_(1)
 
 
-def _fold_layer_scale(scale: nn.Module, writer: nn.Linear) -> None:
-    if (gamma := getattr(scale, "gamma", None)) is not None:
-        size = gamma.square().mean().sqrt().clamp_min(1e-12)  # stays outside, so the weights keep their magnitude
-        writer.weight.mul_((gamma / size)[:, None])
-        if writer.bias is not None:
-            writer.bias.mul_(gamma / size)
-        gamma.fill_(size)
+def _fold_layer_scale(gamma: Tensor, writer: Any) -> None:
+    size = gamma.square().mean().sqrt().clamp_min(1e-12)  # stays outside, so the weights keep their magnitude
+    writer.weight.movedim(0, -1).mul_(gamma / size)
+    if writer.bias is not None:
+        writer.bias.mul_(gamma / size)
+    gamma.fill_(size)
 
 
-def rotate_stream(model: Any, images: Tensor, generator: torch.Generator) -> None:
-    """Rotate the residual stream of a model laid out like timm's VisionTransformer."""
-    try:
-        pairs = [p for b in model.blocks for p in ((b.norm1, [b.attn.qkv]), (b.norm2, [b.mlp.fc1]))]
-        scaled = [p for b in model.blocks for p in ((b.ls1, b.attn.proj), (b.ls2, b.mlp.fc2))]
-        last = model.norm if isinstance(model.fc_norm, nn.Identity) else model.fc_norm
-        heads = [head for head in (model.head, getattr(model, "head_dist", None)) if isinstance(head, nn.Linear)]
-        stem = model.patch_embed.proj
-    except (AttributeError, TypeError):
-        raise _Unfit("it is not laid out like a plain ViT") from None
-    if not all(isinstance(norm, nn.LayerNorm) and norm.weight is not None for norm, _ in [*pairs, (last, heads)]):
-        raise _Unfit("its norms are not LayerNorms")
-    width = stem.out_channels
-    rotation = _mean_keeping_rotation(width, generator)
-    for norm, readers in [*pairs, (last, heads)]:
-        _fold_affine(norm, readers)
-        for reader in readers:
-            _multiply(reader.weight.view(reader.out_features, -1, width), rotation, 2)
-    for scale, writer in scaled:
-        _fold_layer_scale(scale, writer)
-    for writer in [stem, *(writer for _, writer in scaled)]:
+def _basis_after(module: nn.Module) -> nn.Module:
+    edit(module, "basis")
+    return module.get_submodule(BASIS)
+
+
+def rotate_stream(model: nn.Module, stream: Stream, generator: torch.Generator) -> None:
+    rotation, stored = _mean_keeping_rotation(stream.width, generator), model.state_dict()
+    readers: list[Any] = [model.get_submodule(name) for name in stream.readers]
+    writers: list[Any] = [model.get_submodule(name) for name in stream.writers]
+    for described in stream.norms:
+        norm: Any = model.get_submodule(described.name)
+        own = [model.get_submodule(name) for name in described.readers] or [_basis_after(norm)]
+        _fold_affine(norm, own, described.padded)
+        _multiply(None if norm.bias is None else norm.bias.view(-1, stream.width), rotation, 1)
+        readers += own
+    if stream.leaves_bare:
+        readers.append(_basis_after(model.get_submodule(stream.blocks[-1])))
+    for name in stream.entries:
+        writers.append(_basis_after(model.get_submodule(name)))
+        _fold_affine(model.get_submodule(name), writers[-1:])
+    for name, scale in stream.writers.items():
+        if scale:
+            _fold_layer_scale(stored[scale], model.get_submodule(name))
+    for reader in readers:
+        _multiply(_inputs(reader, stream.width), rotation, -1)
+    for writer in writers:
         _multiply(writer.weight, rotation, 0)
         _multiply(writer.bias, rotation, 0)
-    for name in "cls_token", "dist_token", "reg_token", "pos_embed":
-        _multiply(getattr(model, name, None), rotation, -1)
+    for key in stream.embeddings:
+        _multiply(stored[key], rotation, max(i for i, size in enumerate(stored[key].shape) if size == stream.width))
 
-    means: dict[nn.Module, Tensor] = {}
-    with hooked([norm for norm, _ in pairs], after=lambda m, _, y: means.update({m: y.flatten(0, -2).mean(0)})):
-        model(images)
-    for norm, (reader,) in pairs:  # what all tokens share need not pass through a quantizer
-        if norm.bias is not None:
-            norm.bias -= means[norm]
-            reader.bias += (reader.weight.double() @ means[norm].double()).float()
+
+def _means(
+    model: nn.Module, chunks: list[Tensor], measure: dict[nn.Module, Callable[[Tensor], Tensor]]
+) -> dict[nn.Module, Tensor]:
+    """For each module, the mean over tokens of what ``measure`` sums from its outputs."""
+    sums: dict[nn.Module, Any] = dict.fromkeys(measure, 0)
+    counts = dict.fromkeys(measure, 0)
+
+    def add(module: nn.Module, args: Any, output: Tensor) -> None:
+        sums[module] += measure[module](output.flatten(0, -2)).double()
+        counts[module] += output[..., 0].numel()
+
+    with hooked(measure, after=add):
+        for chunk in chunks:
+            outputs(model, chunk)
+    return {module: sums[module] / counts[module] for module in measure}
+
+
+def centre_norms(model: nn.Module, norms: list[Norm], chunks: list[Tensor]) -> None:
+    """What all tokens share need not pass through a quantizer."""
+    readers: dict[Any, list[nn.Module]] = {
+        model.get_submodule(norm.name): [model.get_submodule(name) for name in norm.readers] for norm in norms
+    }
+    suits = [n for n, layers in readers.items() if n.bias is not None and all(isinstance(r, nn.Linear) for r in layers)]
+    for norm, mean in _means(model, chunks, dict.fromkeys(suits, lambda tokens: tokens.sum(0))).items():
+        norm.get_parameter("bias").sub_(mean.float())
+        for reader in readers[norm]:
+            _add_to_bias(reader, mean)
 
 
 def _power(matrix: Tensor, exponent: float) -> Tensor:
@@ -108,61 +149,118 @@ def _balance(left: Tensor, right: Tensor, generator: torch.Generator) -> Tensor:
     return basis @ _orthogonal(len(left), generator)
 
 
-def rotate_heads(model: nn.Module, images: Tensor, generator: torch.Generator) -> None:
+class _Operand:
+    """The rows of a layer that give q, k or v."""
+
+    def __init__(self, model: nn.Module, rows: Rows, attention: Attention, moments: dict[nn.Module, Tensor]) -> None:
+        layer: Any = model.get_submodule(rows.layer)
+        run, heads = slice(rows.start, rows.start + attention.width), attention.heads
+        self.weight = layer.weight[run].unflatten(0, (heads, -1))
+        self.bias: Any = None if layer.bias is None else layer.bias[run].view(heads, -1)
+        own = moments[layer][rows.start // (attention.width // heads) :][:heads]
+        self.mean, self.square = own[:, -1], own[:, :-1].clone()
+
+    def centre(self) -> None:
+        self.bias -= self.mean.float()
+        # A little is left, or rounding could make the covariance of a constant negative.
+        floor = 1e-5 * self.mean.square().mean(1, keepdim=True)
+        self.square.sub_(self.mean[:, :, None] * self.mean[:, None, :]).diagonal(0, 1, 2).add_(floor)
+
+    def rebase(self, head: int, basis: Tensor) -> None:
+        _multiply(self.weight[head], basis, 0)
+        _multiply(None if self.bias is None else self.bias[head], basis, 0)
+
+
+def _head_sums(size: int, tokens: Tensor) -> Tensor:
+    """(heads, size + 1, size): the sum of outer products, and then the plain sum."""
+    x = tokens.unflatten(1, (-1, size)).transpose(0, 1)
+    return torch.cat([x.mT @ x, x.sum(1, keepdim=True)], 1)
+
+
+def rotate_heads(
+    model: nn.Module, attentions: list[Attention], chunks: list[Tensor], generator: torch.Generator
+) -> None:
     """Within each head, centre k and v, and change the basis of q against k and of v against the projection."""
-    attentions: dict[nn.Module, Any] = {
-        m.get_submodule("qkv"): m
-        for m in model.modules()
-        if hasattr(m, "num_heads") and all(isinstance(getattr(m, n, None), nn.Linear) for n in ("qkv", "proj"))
-    }
-    if not attentions:
-        raise _Unfit("it has no attention module with qkv and proj layers")
-    moments: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-
-    def observe(qkv: nn.Module, args: Any, output: Tensor) -> None:
-        x = output.flatten(0, -2).unflatten(1, (3, attentions[qkv].num_heads, -1)).permute(1, 2, 0, 3)
-        moments[qkv] = x.mean(2).double(), (x.mT @ x).double() / x.shape[2]  # (3, heads, d) and (3, heads, d, d)
-
-    with hooked(attentions, after=observe):
-        model(images)
-    for qkv, (mean, square) in moments.items():
-        attention = attentions[qkv]
-        proj, heads = attention.proj, attention.num_heads
-        rows = attention.qkv.weight.unflatten(0, (3, heads, -1))
-        bias = None if attention.qkv.bias is None else attention.qkv.bias.view(3, heads, -1)
-        columns = proj.weight.unflatten(1, (heads, -1))
-        if bias is not None and proj.bias is not None:
-            # The softmax ignores a shift common to all keys, and passes on one common to all values.
-            bias[1:] -= mean[1:].float()
-            proj.bias += (proj.weight.double() @ mean[2].flatten()).float()
-            square[1:] -= mean[1:, :, :, None] * mean[1:, :, None, :]
-        for head in range(heads):
-            reader = columns[:, head].double()
-            qk = _balance(square[0, head], square[1, head], generator)
-            vo = _balance(square[2, head], reader.T @ reader, generator)
-            for part, basis in enumerate((qk, qk.inverse().T, vo)):
-                _multiply(rows[part, head], basis, 0)
-                _multiply(None if bias is None else bias[part, head], basis, 0)
-            _multiply(columns[:, head], vo.inverse().T, 1)
+    sizes = {rows.layer: a.width // a.heads for a in attentions for rows in (a.q, a.k, a.v) if rows}
+    moments = _means(model, chunks, {model.get_submodule(name): partial(_head_sums, n) for name, n in sizes.items()})
+    for attention in attentions:
+        q, k, v = (
+            rows and _Operand(model, rows, attention, moments) for rows in (attention.q, attention.k, attention.v)
+        )
+        projection: Any = model.get_submodule(attention.projection) if attention.projection else None
+        # The softmax ignores a shift common to all keys, and passes on one common to all values.
+        if q and k and k.bias is not None:
+            k.centre()
+        if v and projection and v.bias is not None:
+            v.centre()
+            _add_to_bias(projection, v.mean.flatten())
+        for head in range(attention.heads):
+            if q and k:
+                basis = _balance(q.square[head], k.square[head], generator)
+                q.rebase(head, basis)
+                k.rebase(head, basis.inverse().T)
+            if v and projection:
+                columns = projection.weight.unflatten(1, (attention.heads, -1))[:, head]
+                basis = _balance(v.square[head], columns.double().T @ columns.double(), generator)
+                v.rebase(head, basis)
+                _multiply(columns, basis.inverse().T, 1)
 
 
-TRANSFORMS: dict[str, Callable[[Any, Tensor, torch.Generator], None]] = {
-    "residual stream": rotate_stream,
-    "attention heads": rotate_heads,
-}
+class _Trials:
+    """Tries each transform on a copy of the model, and keeps that if its outputs stay the same."""
+
+    def __init__(self, model: nn.Module, probe: Tensor) -> None:
+        self.model, self.probe = model, probe
+        self.expected: Outputs = outputs(model, probe)
+        self.skipped: dict[tuple[str, str], list[str]] = {}
+
+    def skip(self, what: str, where: str, reason: str) -> None:
+        self.skipped.setdefault((what, reason), []).append(where)
+
+    def attempt(self, what: str, where: str, transform: Callable[[nn.Module], None]) -> bool:
+        trial = copy.deepcopy(self.model)
+        try:
+            transform(trial)
+            found = outputs(trial, self.probe)
+        except RuntimeError as error:
+            if "shape" not in str(error) and "size" not in str(error):
+                raise
+            self.skip(what, where, "its channels are not where they were expected")
+            return False
+        for name, expected in self.expected.items():
+            change, size = (found[name].float() - expected.float()).abs().max(), expected.float().abs().max()
+            if not change <= _TOLERANCE * size:
+                self.skip(what, where, f"{name} of up to {size:.2g} would change by {change:.1e}")
+                return False
+        self.model = trial
+        return True
 
 
 @torch.no_grad()
-def remove_outliers(model: nn.Module, images: Tensor, seed: int) -> None:
-    """Apply each transform that leaves the output of the float ``model`` as it was, and name those that do not."""
-    probe = images[:4]
-    for name, transform in TRANSFORMS.items():
-        before, expected = copy.deepcopy(model.state_dict()), output_tensor(model(probe))
-        try:
-            transform(model, images[:32], torch.Generator().manual_seed(seed))
-            change, size = (output_tensor(model(probe)) - expected).abs().max().item(), expected.abs().max().item()
-            if not change <= _TOLERANCE * size:
-                raise _Unfit(f"outputs of up to {size:.2g} would change by {change:.1e}")
-        except _Unfit as reason:
-            model.load_state_dict(before)
-            log.warning("Not rotating the %s of this model: %s.", name, reason)
+def remove_outliers(model: nn.Module, structure: Structure, chunks: list[Tensor], seed: int) -> nn.Module:
+    """A copy of the float ``model`` after each transform that suits it. Those that do not are named."""
+    trials, generator = _Trials(model, chunks[0][:4]), torch.Generator().manual_seed(seed)
+    norms = []
+    if not structure.streams:
+        trials.skip("residual stream", "this model", "it has no list of attention blocks")
+    for stream in structure.streams:
+        if stream.obstacle:
+            trials.skip("residual stream", stream.blocks[0], stream.obstacle)
+        elif trials.attempt(
+            "residual stream", stream.blocks[0], partial(rotate_stream, stream=stream, generator=generator)
+        ):
+            norms += [norm for norm in stream.norms if norm.in_block and not norm.padded]
+    if norms:
+        trials.attempt("means of the norms", "this model", partial(centre_norms, norms=norms, chunks=chunks))
+
+    for name, attention in structure.attentions.items():
+        if not (attention.q and attention.k):
+            trials.skip("queries and keys", name, "they do not come straight from a linear layer")
+        if not (attention.v and attention.projection):
+            trials.skip("values", name, "they do not pass straight from one linear layer to another")
+    if suited := [a for a in structure.attentions.values() if (a.q and a.k) or (a.v and a.projection)]:
+        generator.manual_seed(seed)
+        trials.attempt("attention heads", "this model", lambda trial: rotate_heads(trial, suited, chunks, generator))
+    for (what, reason), places in trials.skipped.items():
+        log.warning("Not rotating the %s of %s: %s.", what, some(places, 2), reason)
+    return trials.model

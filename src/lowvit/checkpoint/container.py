@@ -5,6 +5,7 @@ import mmap
 import re
 import zlib
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import files
-from lowvit.errors import LowvitError
-from lowvit.models.build import build, load_weights
+from lowvit.errors import LowvitError, some
+from lowvit.models.build import build, load_weights, trial_run
 from lowvit.models.card import Card, with_card
 from lowvit.models.limits import check_size
 from lowvit.quant.convert import Plan, apply_plan, plan_of, plan_to_json
+from lowvit.quant.edits import Edits, apply_edits, edits_of
+from lowvit.quant.layers import quantized_layers
+from lowvit.quant.running import hooked
 
 FORMAT = "checkpoint"
 VERSION = 2  # of checkpoints and packed files
@@ -61,7 +65,8 @@ def write_file(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -
 
 
 def model_header(model: nn.Module, card: Card | None, kind: str) -> dict[str, Any]:
-    return {"format": kind, "version": VERSION, "card": card and card.to_json(), "layers": plan_to_json(plan_of(model))}
+    described = {"card": card and card.to_json(), "edits": edits_of(model), "layers": plan_to_json(plan_of(model))}
+    return {"format": kind, "version": VERSION, **described}
 
 
 def _split(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
@@ -89,6 +94,25 @@ def write_checkpoint(path: Path, model: nn.Module, card: Card | None, state: dic
         write_file(scratch, header, tensors)
 
 
+def _other_transformers(card: Card | None) -> str | None:
+    """The version that a model was made with, if it is not this one. transformers rewrites its modules now and then."""
+    config = card.args.get("config") if card else None
+    made_with = config.get("transformers_version") if isinstance(config, dict) else None
+    return made_with if made_with and made_with != metadata.version("transformers") else None
+
+
+def _check_all_run(model: nn.Module, card: Card) -> None:
+    idle: dict[nn.Module, str] = {layer: name for name, layer in quantized_layers(model).items()}
+
+    def reach(layer: nn.Module, args: Any) -> None:
+        idle.pop(layer, None)
+
+    with hooked(list(idle), before=reach):
+        trial_run(model, card.preprocessing.size)
+    if idle:
+        raise ValueError(f"{some(idle.values(), 2)} would not be used")
+
+
 @dataclass(frozen=True)
 class _Header:
     format: Literal["checkpoint", "packed"]
@@ -107,11 +131,11 @@ class ModelFile:
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
         is_verified = _verify(path)
-        tensors, metadata = files.load_safetensors(path)
-        if HEADER_KEY not in metadata:
+        tensors, stored = files.load_safetensors(path)
+        if HEADER_KEY not in stored:
             raise LowvitError(f"{path} holds bare weights. Give its folder, or an architecture with --finetune {path}.")
         with files.reading(path):
-            header = files.typed(path, json.loads(metadata[HEADER_KEY]), dict[str, Any])
+            header = files.typed(path, json.loads(stored[HEADER_KEY]), dict[str, Any])
         has_checksum = header.pop("crc32", None) is not None
         if (files.check_version(path, header.get("version"), VERSION) > 1 or has_checksum) and not is_verified:
             raise _damaged(path)
@@ -131,11 +155,16 @@ class ModelFile:
         if into is None:
             check_size(lambda: build(card), card.args, values, self.path)
         model = build(card) if into is None else with_card(into, card) if card else into
-        if plan_of(model) != plan:
-            try:
+        edits = files.typed(self.path, self.header.get("edits", {}), Edits)
+        try:
+            apply_edits(model, edits)
+            if plan_of(model) != plan:
                 apply_plan(model, plan)
-            except (AttributeError, TypeError) as error:
-                raise LowvitError(f"The layers in {self.path} are not those of the model: {error}.") from error
+            if into is None and _other_transformers(card):
+                _check_all_run(model, card)
+        except (AttributeError, TypeError, ValueError) as error:
+            advice = f" Open it with transformers {version}." if (version := _other_transformers(card)) else ""
+            raise LowvitError(f"The layers in {self.path} are not those of the model: {error}.{advice}") from error
         return model
 
     def model(self, into: nn.Module | None = None) -> nn.Module:

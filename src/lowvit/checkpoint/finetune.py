@@ -38,7 +38,7 @@ def load_start(model: nn.Module, source: str) -> bool:
         left_out["outside the encoder"] = [key for key in weights if not key.startswith(_ENCODER)]
         weights = {key.removeprefix(_ENCODER): t for key, t in weights.items() if key.startswith(_ENCODER)}
     weights, own = to_timm_keys(weights), model.state_dict()
-    heads = tuple(f"{name}." for name in classifier_names(model)) or ("head.",)
+    heads = tuple(f"{name}." for name in classifier_names(model)) or ("head.", "pooler.")
     head = {key: tensor for key, tensor in own.items() if key.startswith(heads)}
     left_out["quantizer values"] = [key for key in weights if key.rpartition(".")[2] in QUANTIZER_FIELDS]
     weights = {key: tensor for key, tensor in weights.items() if key.rpartition(".")[2] not in QUANTIZER_FIELDS}

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import files
+from lowvit.calibration.planning import make_plan
 from lowvit.errors import LowvitError
 from lowvit.models.build import from_timm, load_weights, replace_classifier
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
-from lowvit.models.huggingface import join_qkv
-from lowvit.quant.convert import apply_plan, make_plan
+from lowvit.models.hf_vit import join_qkv
+from lowvit.quant.convert import apply_plan
 from lowvit.quant.layers import LayerPlan, Quantized
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Spec

@@ -21,6 +21,8 @@ from lowvit.models.card import card_of
 from lowvit.paths import LAST
 from lowvit.quant.bitops import bitops
 from lowvit.quant.convert import plan_of
+from lowvit.tasks.table import task_of
+from lowvit.tasks.task import Task
 from lowvit.training.state import RunState
 
 _WORST = 5
@@ -46,15 +48,17 @@ class AnalyzeOptions:
             raise LowvitError("A budget needs --write-config FILE, to say where the widths go.")
 
 
-def _print(result: dict[str, Any]) -> None:
-    print(
-        f"Each part quantized alone, on {result['images']} training images. Float top-1: {result['float_top1']:.2f}\n"
-    )
+def _print(result: dict[str, Any], task: Task) -> None:
+    score, divergence = task.columns[task.headline], "KL" if task.reads_labels else task.divergence_title
+    in_float = f"Float {score.title.lower()}: {score.show(result[f'float_{task.headline}'])}"
+    print(f"Each part quantized alone, on {result['images']} training images. {in_float}\n")
     for view, shown in ("kind", None), ("block", _WORST), ("head", _WORST), ("quantizer", _WORST):
         rows = sorted((row for row in result["sensitivity"] if row["view"] == view), key=lambda row: -row["kl"])[:shown]
         names = [row["name"] + ("" if row["head"] is None else f" head {row['head']}") for row in rows]
-        cells = [(name, f"{row['kl']:.5f}", f"{row['top1']:.2f}") for name, row in zip(names, rows, strict=True)]
-        print_table([f"By {view}", "KL", "Top-1"], cells)
+        cells = [
+            (name, f"{row['kl']:.5f}", score.show(row[task.headline])) for name, row in zip(names, rows, strict=True)
+        ]
+        print_table([f"By {view}", divergence, score.title], cells)
         print()
     print_table(
         ["Noisiest quantizers", "Bits", "SNR (dB)", "Clipped", "Levels used", "Outliers"],
@@ -116,7 +120,7 @@ def command(
         model, float_model, relabel(open_splits(data)[0], card_of(model)), options.images, data, devices.current()
     )
     files.write_json(run / FILE, result)
-    _print(result)
+    _print(result, task_of(card_of(model)))
     print(run / FILE)
     if options.write_config:
         harm = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}

@@ -6,31 +6,39 @@ from lowvit.cli.config import MODEL, OUTPUT, Config
 from lowvit.cli.tables import print_table
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.export import packed
-from lowvit.export.exporters import export_and_compare
-from lowvit.export.onnx import model as onnx_model
+from lowvit.export.exporters import EXPORTERS, Exporter
 from lowvit.loading import load_torch_model
 from lowvit.models.card import card_of
 from lowvit.paths import BEST, FLOAT, LAST, is_run
 from lowvit.quant.convert import plan_of
 
-_RUNTIMES = {".onnx": "ONNX Runtime", ".safetensors": "torch"}
-_KINDS = {".onnx": ("an ONNX file from lowvit", onnx_model.MARK), ".safetensors": ("a packed file", packed.MARK)}
+
+def _exporter(name: str | None, out: Path) -> Exporter:
+    if name and name not in EXPORTERS:
+        raise LowvitError(f"--format must be one of {', '.join(EXPORTERS)}, not {name!r}.")
+    allowed = [EXPORTERS[name]] if name else EXPORTERS.values()
+    if out.is_dir() or not (fitting := [exporter for exporter in allowed if exporter.suffix == out.suffix.lower()]):
+        raise LowvitError(f"--out {out} must be a file that ends in {' or '.join(e.suffix for e in allowed)}.")
+    return fitting[0]
 
 
-def _check_out(out: Path, model: str) -> None:
-    if out.suffix.lower() not in _RUNTIMES or out.is_dir():
-        raise LowvitError(f"--out {out} must be a file that ends in .onnx or .safetensors.")
+def _check_out(out: Path, model: str, exporter: Exporter) -> None:
     source = Path(model).expanduser()
     if out.exists() and source.exists() and out.samefile(source):
         raise LowvitError(f"--out {out} would replace the model that it is made from. Choose another name.")
-    files.check_replaceable(out, *_KINDS[out.suffix.lower()])
+    files.check_replaceable(out, exporter.description, exporter.mark)
     in_model = (out.parent / "config.json").exists() and out.match("model*.safetensors") and not out.exists()
     if in_model or (out.name in (BEST, LAST, FLOAT) and is_run(out.parent)):
         raise LowvitError(f"--out {out} would be taken for the weights of {out.parent}. Choose another name.")
 
 
-def command(model: Annotated[str, MODEL], *, out: Annotated[Path, OUTPUT], config: Config = None) -> None:
+def command(
+    model: Annotated[str, MODEL],
+    *,
+    out: Annotated[Path, OUTPUT],
+    format: Annotated[str | None, OUTPUT] = None,
+    config: Config = None,
+) -> None:
     """Write a packed file or an ONNX model. It is checked against the model before it replaces any file.
 
     Example: lowvit export run --out model.onnx
@@ -38,12 +46,14 @@ def command(model: Annotated[str, MODEL], *, out: Annotated[Path, OUTPUT], confi
     Args:
         model: A run, whose best checkpoint is taken, or any other MODEL.
         out: A file ending in .onnx or .safetensors.
+        format: onnx or packed. Default: what --out ends in.
     """
-    _check_out(out, model)
+    exporter = _exporter(format, out)
+    _check_out(out, model, exporter)
     loaded = load_torch_model(model)
     if not plan_of(loaded):
         log.warning("%s is not quantized, so the file holds a float model.", model)
-    result = export_and_compare(loaded, card_of(loaded), out)
+    result = exporter.write(loaded, card_of(loaded), out)
     rows = [("float", result.float_bytes, result.float_seconds), (out, result.bytes, result.seconds)]
-    columns = ["Model", "MB", f"ms an image, in {_RUNTIMES[out.suffix.lower()]}"]
+    columns = ["Model", "MB", f"ms an image, in {exporter.runtime}"]
     print_table(columns, [(name, f"{size / 1e6:.2f}", f"{1e3 * seconds:.2f}") for name, size, seconds in rows])

@@ -22,7 +22,7 @@ _COMMANDS = {
     "train": "Quantize a model and train it, or tune one in float.",
     "eval": "Score a model on validation images.",
     "export": "Write a packed file or an ONNX model, and check it.",
-    "predict": "Classify images.",
+    "predict": "Classify images, find their objects, or give their features.",
     "analyze": "Find where quantization hurts, and spend a budget of bits there.",
     "report": "Write an HTML page about one or more runs.",
     "vvtq": "Run with the flags of VVTQ's train_VVTQ.py.",

@@ -7,12 +7,15 @@ import torch
 from lowvit import devices
 from lowvit.cli.config import MODEL, OUTPUT, Config
 from lowvit.cli.tables import print_table
-from lowvit.data.crops import centre, stack
+from lowvit.data.crops import stack
 from lowvit.data.decode import decode
 from lowvit.errors import LowvitError
 from lowvit.loading import load
 from lowvit.models.card import Normalize, card_of
-from lowvit.quant.finite import finite_output
+from lowvit.models.pixels import centre
+from lowvit.quant.finite import finite_outputs
+from lowvit.quant.running import outputs
+from lowvit.tasks.table import task_of
 
 
 @torch.no_grad()
@@ -21,43 +24,39 @@ def command(
     model: Annotated[str, MODEL],
     /,
     *images: Annotated[Path, MODEL],
-    top: Annotated[int, OUTPUT] = 5,
+    top: Annotated[int | None, OUTPUT] = None,
     json: Annotated[bool, OUTPUT] = False,
     config: Config = None,
 ) -> None:
-    """Classify images.
+    """Classify images, find their objects, or give their features.
 
     Example: lowvit predict model.onnx cat.jpg dog.png
 
     Args:
         model: A timm name, a hub id, a model's folder, a run, an exported file or a VVTQ checkpoint.
         images: Image files.
-        top: How many classes to show for each image.
+        top: How many classes or boxes to show for each image. Default: 5 classes, or all boxes.
         json: Print a JSON list, with an entry for each image.
     """
-    if not images or top < 1:
+    if not images or (top is not None and top < 1):
         raise LowvitError("Give at least one image after the model, and a --top of 1 or more.")
     loaded, device = load(model), devices.current()
     card = card_of(loaded)
-    if not card.classes:
-        raise LowvitError(f"{model} has no classifier. Give it one first, with `lowvit train` in float.")
-    network = torch.nn.Sequential(Normalize(card.preprocessing), loaded).to(device)
-    found = []
+    task, normalize = task_of(card), Normalize(card.preprocessing).to(device)
+    if top and task.name in ("features", "values"):
+        raise LowvitError(f"--top does nothing for {model}, which gives neither classes nor boxes. Leave it out.")
+    loaded.to(device)
+    entries = []
     for path in images:
         view = centre(decode(path, card.preprocessing.sufficient_side), card.preprocessing)
-        logits = finite_output(network(stack([view], card.preprocessing).to(device)))
-        best = logits[0].softmax(0).topk(min(top, len(card.classes)))
-        found.append([(card.classes[i], p) for i, p in zip(best.indices.tolist(), best.values.tolist(), strict=True)])
+        found = finite_outputs(outputs(loaded, normalize(stack([view], card.preprocessing).to(device))))
+        entries.append({"image": str(path), **task.predict({name: t.cpu() for name, t in found.items()}, card, top)})
     if json:
-        entries = [
-            {"image": str(path), "predictions": [{"class": name, "probability": p} for name, p in classes]}
-            for path, classes in zip(images, found, strict=True)
-        ]
         print(json_module.dumps(entries))
     else:
         rows = [
-            ("" if place else path, name, f"{p:.1%}")
-            for path, classes in zip(images, found, strict=True)
-            for place, (name, p) in enumerate(classes)
+            ("" if place else entry["image"], *row)
+            for entry in entries
+            for place, row in enumerate(task.prediction_rows(entry))
         ]
-        print_table(["Image", "Class", "Probability"], rows, left=2)
+        print_table(["Image", *task.prediction_columns], rows, left=2)

@@ -11,6 +11,7 @@ from lowvit.data.crops import CropOptions
 from lowvit.data.sources.splits import DataOptions
 from lowvit.loading import load
 from lowvit.quant.options import QuantOptions
+from lowvit.tasks.table import task_named
 from lowvit.training.constraints import ConstraintOptions
 from lowvit.training.job import Job, RunOptions
 from lowvit.training.objective import TeacherOptions
@@ -28,15 +29,23 @@ def print_summary(summary: Summary, quantized: bool) -> None:
         "start": "calibrated" if quantized else "start",
         **({"last": "last", "best": "best"} if summary["steps"] else {}),
     }
-    rows = [(title, scores[key]) for key, title in titles.items() if key in scores]
+    task = task_named(summary["task"])
+    columns, headline = task.shown(scores["last"], brief=True), task.columns[task.headline]
     print_table(
-        ["Model", "Top-1", "Top-5", "Step"],
-        [(t, f"{s['top1']:.2f}", f"{s['top5']:.2f}", s.get("step", "")) for t, s in rows],
+        ["Model", *(column.title for column in columns.values()), "Step"],
+        [
+            (title, *(column.show(scores[key][name]) for name, column in columns.items()), scores[key].get("step", ""))
+            for key, title in titles.items()
+            if key in scores
+        ],
     )
-    if not summary["labelled"]:
+    if not task.reads_labels:
+        print(f"These figures compare the outputs with the {titles['reference']} model's.")
+    elif not summary["labelled"]:
         print("The images have no labels, so these figures are agreement with the teacher's top class.")
-    if (lost := scores["start"]["top1"] - scores["last"]["top1"]) > 0:
-        print(f"Training ended {lost:.2f} points below its {titles['start']} start. Try a lower --lr, or more images.")
+    if (lost := scores["start"][task.headline] - scores["last"][task.headline]) > 0:
+        amount = headline.show(lost) + (" points" if headline.unit else "")
+        print(f"Training ended {amount} below its {titles['start']} start. Try a lower --lr, or more images.")
 
 
 def train_and_print(job: Job, show_widths: bool) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lowvit.console import log
-from lowvit.data.crops import BOX_UNIT, Cropper, Crops, centre, cut, stack
+from lowvit.data.crops import BOX_UNIT, Cropper, Crops, cut, stack
 from lowvit.data.decode import UnreadableImage
 from lowvit.data.labels.opening import Labels
 from lowvit.data.order import Order
@@ -18,6 +18,7 @@ from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.splits import DataOptions
 from lowvit.errors import LowvitError
 from lowvit.models.card import Normalize, Preprocessing
+from lowvit.models.pixels import centre
 
 
 @dataclass
@@ -83,6 +84,19 @@ def centre_batches(
     for pixels, labels in prefetch(_Centres(Reader(images, options), preprocessing), keys, options.workers):
         if len(pixels):
             yield normalize(pixels.to(device, non_blocking=True)), labels.to(device, non_blocking=True)
+
+
+def centre_views(
+    images: ImageSet, preprocessing: Preprocessing, options: DataOptions, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """All of ``centre_batches`` at once."""
+    views, labels = torch.empty(len(images), 3, *preprocessing.size, device=device), list[Tensor]()
+    for batch, own in centre_batches(images, preprocessing, options, device):
+        views[sum(map(len, labels)) :][: len(batch)] = batch
+        labels.append(own)
+    if not labels:
+        raise LowvitError(f"None of the {len(images)} images drawn from {options.data} can be read. Check the folder.")
+    return views[: sum(map(len, labels))], torch.cat(labels)
 
 
 class Batch(NamedTuple):

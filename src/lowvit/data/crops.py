@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from lowvit.data.decode import UnreadableImage
 from lowvit.data.sources.images import ImageSet
 from lowvit.errors import check_range
 from lowvit.models.card import Preprocessing
+from lowvit.models.pixels import mirror, resize
 
 BOX_UNIT = 65535  # boxes are stored as uint16 shares of the image's sides
 _TRIES = 10
@@ -69,40 +69,15 @@ class Cropper:
         return Crops(np.round(boxes * BOX_UNIT) / BOX_UNIT, flips)
 
 
-def _packed(pixels: np.ndarray) -> Tensor:
-    """(1, 3, height, width) in channels-last memory, which torch's vectorised uint8 paths take."""
-    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-
-
-def _pixels(packed: Tensor) -> np.ndarray:
-    return packed[0].permute(1, 2, 0).numpy()
-
-
-def _resize(pixels: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
-    if pixels.shape[:2] == size:
-        return pixels
-    return _pixels(F.interpolate(_packed(pixels), size, mode=mode, antialias=True))
-
-
 def cut(pixels: np.ndarray, crops: Crops, preprocessing: Preprocessing) -> list[np.ndarray]:
     height, width = pixels.shape[:2]
     views = []
     for (y, x, h, w), flip in zip(crops.boxes.tolist(), crops.flips, strict=True):
         top, left = min(round(y * height), height - 1), min(round(x * width), width - 1)
         bottom, right = max(round((y + h) * height), top + 1), max(round((x + w) * width), left + 1)
-        view = _resize(pixels[top:bottom, left:right], preprocessing.size, preprocessing.interpolation)
-        views.append(_pixels(_packed(view).flip(3)) if flip else view)  # several times faster than in numpy
+        view = resize(pixels[top:bottom, left:right], preprocessing.size, preprocessing.interpolation)
+        views.append(mirror(view) if flip else view)
     return views
-
-
-def centre(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """The view that a model is evaluated on."""
-    (height, width), (rows, columns) = preprocessing.size, pixels.shape[:2]
-    target = [max(math.floor(side / preprocessing.crop_pct + 1e-6), side) for side in (height, width)]
-    if preprocessing.crop_mode == "center":
-        target = [max(target[0], target[1] * rows // columns), max(target[1], target[0] * columns // rows)]
-    top, left = round((target[0] - height) / 2), round((target[1] - width) / 2)
-    return _resize(pixels, (target[0], target[1]), preprocessing.interpolation)[top : top + height, left : left + width]
 
 
 def stack(views: list[np.ndarray], preprocessing: Preprocessing) -> Tensor:

@@ -1,11 +1,10 @@
-"""Write a model to a file, after checking that the file gives the model back."""
+"""The table of export formats. Each writes a model only after checking that the file gives it back."""
 
 import copy
 import os
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,17 +18,17 @@ from lowvit import files
 from lowvit.checkpoint.container import ModelFile, write_checkpoint
 from lowvit.console import log
 from lowvit.errors import LowvitError
+from lowvit.export import packed as packed_file
+from lowvit.export.onnx import model as onnx_model
 from lowvit.export.onnx.check import check_kernels, check_layers, failed
 from lowvit.export.onnx.lowering import lower
-from lowvit.export.onnx.model import INPUT, metadata, open_session
-from lowvit.export.onnx.skeleton import export_skeleton
-from lowvit.export.packed import read_packed, write_packed
-from lowvit.models.build import build, describe
+from lowvit.export.onnx.skeleton import Skeleton, export_skeleton
+from lowvit.models.build import build
 from lowvit.models.card import Card
+from lowvit.models.describing import current_card, probe, same_outputs, sized
 from lowvit.quant.finite import check_finite
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.quantizer import outside_quantizers
-from lowvit.quant.trace import evaluating, output_tensor
+from lowvit.quant.running import evaluating, outputs
 
 
 @dataclass(frozen=True)
@@ -42,28 +41,18 @@ class Comparison:
     float_seconds: float
 
 
-def _float_shapes(model: nn.Module) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key, tensor in outside_quantizers(model.state_dict()).items()}
-
-
-def _card(model: nn.Module) -> Card | None:
-    """The model's card, if it has or can be given one that still describes it."""
-    with suppress(LowvitError, AttributeError, ValueError):
-        card = vars(model).get("card") or describe(model)
-        with torch.random.fork_rng(devices=[]):
-            if _float_shapes(build(card)) == _float_shapes(model):
-                return card
-    log.warning("timm cannot rebuild this model, so the file has no architecture, preprocessing or classes.")
-    return None
+@dataclass(frozen=True)
+class Exporter:
+    suffix: str
+    runtime: str  # that the comparison is timed in
+    description: str
+    mark: bytes  # a regex that finds any earlier file of this kind, and no other
+    write: Callable[[nn.Module, Card, Path], Comparison]
 
 
 def _on_cpu(model: nn.Module) -> nn.Module:
     check_finite(model, "the model")
     return model if next(model.parameters()).is_cpu else copy.deepcopy(model).cpu()
-
-
-def _probe(card: Card, count: int) -> Tensor:
-    return torch.randn(count, 3, *card.preprocessing.size, generator=torch.Generator().manual_seed(0))
 
 
 def median_seconds(*calls: Callable[[], object], rounds: int = 9) -> list[float]:
@@ -81,9 +70,9 @@ def median_seconds(*calls: Callable[[], object], rounds: int = 9) -> list[float]
 @torch.no_grad()
 def _write_checked_packed(model: nn.Module, card: Card | None, path: Path) -> nn.Module:
     with files.atomic(path) as scratch:
-        write_packed(scratch, model, card)
+        packed_file.write_packed(scratch, model, card)
         with torch.random.fork_rng(devices=[]):
-            back = read_packed(ModelFile.read(scratch), None if card else copy.deepcopy(model))
+            back = packed_file.read_packed(ModelFile.read(scratch), None if card else copy.deepcopy(model))
         for (name, (a, _)), (b, _) in zip(
             quantized_weights(model).items(), quantized_weights(back).values(), strict=True
         ):
@@ -91,8 +80,8 @@ def _write_checked_packed(model: nn.Module, card: Card | None, path: Path) -> nn
                 raise failed(f"the weights of {name} read back changed")
         if card:
             with evaluating(model):
-                if not output_tensor(model(_probe(card, 2))).allclose(back(_probe(card, 2)), atol=1e-4):
-                    raise failed("the model read back gives other logits")
+                if not same_outputs(outputs(model, probe(card, 2)), outputs(back, probe(card, 2))):
+                    raise failed("the model read back gives other outputs")
     return back
 
 
@@ -102,22 +91,18 @@ def save(model: nn.Module, path: str | os.PathLike, *, packed: bool = False) -> 
     A checkpoint keeps the float weights that training needs. A ``packed`` file keeps their codes alone.
     """
     if packed:
-        _write_checked_packed(_on_cpu(model), _card(model), Path(path))
+        _write_checked_packed(_on_cpu(model), current_card(model), Path(path))
     else:
-        write_checkpoint(Path(path), model, _card(model))
+        write_checkpoint(Path(path), model, current_card(model))
 
 
-def _write_checked_onnx(model: nn.Module, card: Card | None, path: Path, example: Tensor | None) -> onnx.ModelProto:
+def _write_checked_onnx(model: nn.Module, card: Card | None, path: Path, example: Tensor) -> Skeleton:
     """Returns the skeleton, from which the float graph can be made too."""
-    if example is None:
-        if card is None:
-            raise LowvitError("The model's input size is unknown. Pass export_onnx a batch of images as example=.")
-        example = _probe(card, 3)
     images = example.detach().cpu()[torch.arange(3) % len(example)]
-    with evaluating(model):
+    with evaluating(model), torch.autocast("cpu", enabled=False):
         skeleton = export_skeleton(model, images[:2])
         lowered = lower(skeleton, model)
-        onnx.helper.set_model_props(lowered.proto, metadata(card))
+        onnx.helper.set_model_props(lowered.proto, onnx_model.metadata(card))
         check_layers(model, lowered, images)  # at another batch size than was traced
     check_kernels(lowered)
     if lowered.float_products:
@@ -131,26 +116,42 @@ def _write_checked_onnx(model: nn.Module, card: Card | None, path: Path, example
 def export_onnx(model: nn.Module, path: str | os.PathLike, *, example: Tensor | None = None) -> None:
     """Write ``model`` as one ONNX file whose quantized products run on integers, and check it layer by layer.
 
-    ``example`` is a batch of inputs. It is needed only for a model that timm did not build.
+    ``example`` is a batch of inputs, which sets the file's input size. Default: the size in the model's card.
     """
-    _write_checked_onnx(_on_cpu(model), _card(model), Path(path), example)
+    model = _on_cpu(model)
+    card = current_card(model, must_rebuild=False)
+    if example is None:
+        if card is None:
+            raise LowvitError("The model's input size is unknown. Pass export_onnx a batch of images as example=.")
+        example = probe(card, 3)
+    _write_checked_onnx(model, card and sized(card, example.shape[-2:]), Path(path), example)
 
 
 def quiet_session(model: Path | bytes) -> ort.InferenceSession:
     """A session whose threads rest between runs, and so do not slow the session timed next."""
     options = ort.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return open_session(model, options)
+    return onnx_model.open_session(model, options)
+
+
+def _export_onnx(model: nn.Module, card: Card, path: Path) -> Comparison:
+    float_graph = lower(
+        _write_checked_onnx(model, card, path, probe(card, 3)), model, quantized=False
+    ).proto.SerializeToString()
+    feed = {onnx_model.INPUT: probe(card, 1).numpy()}
+    runs = [partial(quiet_session(graph).run, None, feed) for graph in (path, float_graph)]
+    return Comparison(path.stat().st_size, len(float_graph), *median_seconds(*runs))
 
 
 @torch.no_grad()
-def export_and_compare(model: nn.Module, card: Card, path: Path) -> Comparison:
-    image = _probe(card, 1)
-    if path.suffix.lower() == ".onnx":
-        skeleton = _write_checked_onnx(model, card, path, None)
-        float_graph = lower(skeleton, model, quantized=False).proto.SerializeToString()
-        runs = [partial(quiet_session(graph).run, None, {INPUT: image.numpy()}) for graph in (path, float_graph)]
-        return Comparison(path.stat().st_size, len(float_graph), *median_seconds(*runs))
+def _export_packed(model: nn.Module, card: Card, path: Path) -> Comparison:
     back, plain = _write_checked_packed(_on_cpu(model), card, path), build(card)
     float_bytes = 4 * sum(parameter.numel() for parameter in plain.parameters())
-    return Comparison(path.stat().st_size, float_bytes, *median_seconds(lambda: back(image), lambda: plain(image)))
+    runs = [partial(outputs, each, probe(card, 1)) for each in (back, plain)]
+    return Comparison(path.stat().st_size, float_bytes, *median_seconds(*runs))
+
+
+EXPORTERS = {
+    "onnx": Exporter(".onnx", "ONNX Runtime", "an ONNX file from lowvit", onnx_model.MARK, _export_onnx),
+    "packed": Exporter(".safetensors", "torch", "a packed file", packed_file.MARK, _export_packed),
+}

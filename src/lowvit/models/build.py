@@ -1,4 +1,4 @@
-"""Build timm models from cards, and cards from timm models."""
+"""Build models from cards, and cards from timm models."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,25 +10,37 @@ from timm.models import get_model_args, get_model_input_config
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError, first_line, some, suggestion
-from lowvit.models import hf_vit, sret  # noqa: F401  (importing registers them with timm)
-from lowvit.models.card import Card, Preprocessing, card_of, with_card
+from lowvit.models import hf_vit, sret, transformers_models  # noqa: F401  (importing registers two with timm)
+from lowvit.models.card import TRANSFORMERS, Card, Preprocessing, card_of, with_card
 from lowvit.models.classes import name_classes
 from lowvit.quant.convert import apply_plan, plan_of
+from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
+from lowvit.quant.running import outputs
+
+ACTIVATIONS = {name: getattr(nn, name) for name in "ELU GELU Hardswish LeakyReLU Mish ReLU ReLU6 SiLU Tanh".split()}
+
+
+def _construct(architecture: str, args: dict[str, Any]) -> nn.Module:
+    if architecture.startswith(TRANSFORMERS):
+        return transformers_models.construct(architecture.removeprefix(TRANSFORMERS), **args)
+    if not timm.is_model(architecture) or ":" in architecture:
+        raise LowvitError(f"timm has no architecture {architecture!r}.{suggestion(architecture, timm.list_models())}")
+    # Fixing these keeps a file's own arguments from naming weights to fetch.
+    return timm.create_model(architecture, pretrained=False, checkpoint_path=None, **args)
 
 
 def build(card: Card, **extra: Any) -> nn.Module:
     """The card's architecture, with random weights."""
-    if not timm.is_model(card.architecture) or ":" in card.architecture:
-        hint = suggestion(card.architecture, timm.list_models())
-        raise LowvitError(f"timm has no architecture {card.architecture!r}.{hint}")
     try:
-        # Fixing these keeps a file's own arguments from naming weights to fetch.
-        model = timm.create_model(card.architecture, pretrained=False, checkpoint_path=None, **card.args | extra)
+        model = _construct(card.architecture, card.args | extra)
+        for name, kind in card.activations.items():
+            model.set_submodule(name, ACTIVATIONS[kind](), strict=True)
+    except LowvitError:
+        raise
     except Exception as error:  # an architecture does not check its arguments, and may fail on them in any way
-        raise LowvitError(
-            f"Could not build {card.architecture} with {card.args | extra}: {first_line(error)}."
-        ) from error
+        args = {key: value for key, value in (card.args | extra).items() if key != "config"}
+        raise LowvitError(f"Could not build {card.architecture} with {args}: {first_line(error)}.") from error
     return with_card(model.eval(), card)
 
 
@@ -76,6 +88,17 @@ def from_timm(name: str, pretrained: bool) -> nn.Module:
     return with_card(model.eval(), describe(model))
 
 
+@torch.no_grad()
+def trial_run(model: nn.Module, size: tuple[int, int]) -> None:
+    try:
+        outputs(model, torch.zeros(1, 3, *size))
+    except (AssertionError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise LowvitError(
+            f"{card_of(model).architecture} cannot run on RGB images of {size[0]} x {size[1]} alone: "
+            f"{first_line(error)}. Give another --img-size or model."
+        ) from error
+
+
 def resize(model: Any, side: int) -> None:
     """Make ``model`` take square images of ``side`` pixels, resampling its position embeddings."""
     card = card_of(model)
@@ -88,22 +111,24 @@ def resize(model: Any, side: int) -> None:
         if hasattr(model, "set_input_size"):
             model.set_input_size(img_size=(side, side))
             args = args | get_model_args(model) | {"img_size": (side, side)}
-        with torch.no_grad():
-            model(torch.zeros(1, 3, side, side))
     except (AssertionError, RuntimeError, ValueError, ZeroDivisionError) as error:
         raise LowvitError(f"{card.architecture} cannot take --img-size {side}: {first_line(error)}.") from error
+    trial_run(model, (side, side))
     with_card(model, replace(card, args=args, preprocessing=replace(card.preprocessing, size=(side, side))))
 
 
 def rebuilt(model: nn.Module, card: Card, **extra: Any) -> nn.Module:
     """The same weights and quantizers, in the architecture that ``card`` and ``extra`` describe."""
     fresh = build(card, **extra)
+    apply_edits(fresh, edits_of(model))
     apply_plan(fresh, plan_of(model))
     load_weights(fresh, model.state_dict(), card.architecture)
     return fresh
 
 
 def classifier_names(model: Any) -> list[str]:
+    if transformers_models.is_transformers_model(model):
+        return transformers_models.classifier_names(model)
     found = model.get_classifier()
     heads = found if isinstance(found, tuple) else (found,)
     return [name for name, module in model.named_modules() if module in heads]
@@ -112,10 +137,15 @@ def classifier_names(model: Any) -> list[str]:
 @torch.no_grad()
 def replace_classifier(model: Any, classes: Sequence[str]) -> None:
     card = card_of(model)
-    model.reset_classifier(len(classes))
+    if transformers_models.is_transformers_model(model):
+        transformers_models.reset_classifier(model, tuple(classes))
+        args = card.args | transformers_models.describe(model, card.preprocessing).args
+    else:
+        model.reset_classifier(len(classes))
+        args = card.args | {"num_classes": len(classes)}
+        if args.pop("pooler", None):  # no classifier reads it
+            model.pooler = None
     for name in classifier_names(model):
         for parameter in model.get_submodule(name).parameters():
             parameter.zero_()  # so that early gradients do not disturb the encoder
-    with_card(
-        model, replace(card, classes=tuple(classes), wordnet_ids=(), args=card.args | {"num_classes": len(classes)})
-    )
+    with_card(model, replace(card, classes=tuple(classes), wordnet_ids=(), args=args, task="classes"))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from lowvit import files
 from lowvit.errors import LowvitError
 
 MAX_SIDE = 8192  # of a model's input
+TRANSFORMERS = "transformers:"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Preprocessing:
     interpolation: str = "bilinear"  # or bicubic
     crop_pct: float = 1.0
     crop_mode: str = "center"  # resize keeping the aspect ratio; "squash" does not keep it
+    # Label stores of format version 1 know their teacher by the repr of its card, so later fields stay out of it.
+    crop_rounding: Literal["even", "down"] = field(default="even", repr=False)  # of half an odd margin
 
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3:
@@ -65,11 +68,13 @@ class Normalize(nn.Module):
 
 @dataclass(frozen=True)
 class Card:
-    architecture: str  # a name registered with timm
+    architecture: str  # a name registered with timm, or TRANSFORMERS and the name of a class
     preprocessing: Preprocessing
     classes: tuple[str, ...]  # empty for an encoder without a classifier
     wordnet_ids: tuple[str, ...] = ()
-    args: dict[str, Any] = field(default_factory=dict)  # for timm.create_model
+    args: dict[str, Any] = field(default_factory=dict)  # for timm.create_model, or a transformers config
+    task: str | None = field(default=None, repr=False)  # by default, it follows from the number of classes
+    activations: dict[str, str] = field(default_factory=dict, repr=False)  # swapped in from torch.nn, by module
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -79,6 +84,8 @@ class Card:
         if isinstance(stored, dict) and isinstance(stored.get("classes"), list):  # version 1 let numbers name classes
             stored = stored | {"classes": [str(name) if type(name) is int else name for name in stored["classes"]]}
         card = files.typed(path, stored, cls)
+        if card.architecture.startswith(TRANSFORMERS):
+            return card
         return replace(card, args={key: tuple(v) if isinstance(v, list) else v for key, v in card.args.items()})
 
 
@@ -91,3 +98,12 @@ def card_of(model: nn.Module) -> Card:
 def with_card(model: nn.Module, card: Card) -> nn.Module:
     vars(model)["card"] = card
     return model
+
+
+def remember_input_size(model: nn.Module, images: Tensor) -> None:
+    """For a model that may get its card later, and whose configuration need not say."""
+    vars(model)["input_size_for_lowvit"] = tuple(images.shape[-2:])
+
+
+def remembered_input_size(model: nn.Module) -> tuple[int, int] | None:
+    return vars(model).get("input_size_for_lowvit")

@@ -1,183 +1,152 @@
-"""Read Hugging Face ViT, DeiT and DINOv2 folders into timm models, without transformers."""
+"""Open a timm or transformers folder, and fetch one from the hub."""
 
-import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 from huggingface_hub import snapshot_download
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from timm.layers import resample_abs_pos_embed
-from torch import Tensor, nn
+from torch import nn
 
 from lowvit.console import log
-from lowvit.errors import LowvitError, first_line
-from lowvit.files import load_tensors, read_json
-from lowvit.models.build import build, from_timm, load_weights
-from lowvit.models.card import Card, Preprocessing, card_of
-from lowvit.models.classes import name_classes
+from lowvit.errors import LowvitError, first_line, some
+from lowvit.files import read_json
+from lowvit.models import hf_vit, transformers_models
+from lowvit.models.build import build, from_timm, load_weights, trial_run
+from lowvit.models.card import Card, card_of, with_card
 from lowvit.models.limits import check_size
+from lowvit.models.processors import preprocessing_in
+from lowvit.quant.finite import check_finite
 
-_RENAMES = [
-    (r"^(vit|deit|dinov2)\.", ""),
-    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
-    (r"^embeddings\.position_embeddings", "pos_embed"),
-    (r"^embeddings\.distillation_token", "dist_token"),
-    (r"^embeddings\.", ""),
-    (r"^encoder\.layer", "blocks"),
-    (r"attention\.attention", "attn"),
-    (r"attention\.output\.dense", "attn.proj"),
-    (r"intermediate\.dense", "mlp.fc1"),
-    (r"output\.dense", "mlp.fc2"),
-    (r"layernorm_before", "norm1"),
-    (r"layernorm_after", "norm2"),
-    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
-    (r"^layernorm", "norm"),
-    (r"^distillation_classifier", "head_dist"),
-    (r"^(cls_)?classifier", "head"),
-]
-_UNUSED = ("mask_token", "pooler.")  # for pre-training; no classifier reads them
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-}
-_STATISTICS = {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
-# What each family's image processor does where its file says nothing.
-_PROCESSORS: dict[str, dict[str, Any]] = {
-    "vit": {"image_mean": (0.5,) * 3, "image_std": (0.5,) * 3, "resample": 2},
-    "deit": {"image_mean": (0.5,) * 3, "image_std": (0.5,) * 3, "resample": 3, "do_center_crop": True},
-    "dinov2": {**_STATISTICS, "resample": 3, "do_center_crop": True},
+_SETTINGS = ["*config.json", "*.index.json"]
+_UNREAD = ("mask_token", "pooler.dense.", "num_batches_tracked", "position_ids")  # no output depends on these
+
+
+def _clip_tower(config: Any) -> tuple[str, Any]:
+    config.vision_config.projection_dim = config.projection_dim
+    return "CLIPVisionModelWithProjection", config.vision_config
+
+
+# For a checkpoint that holds more than a vision model: the class and the config of that model.
+VISION_TOWERS: dict[str, Callable[[Any], tuple[str, Any]]] = {
+    "CLIPModel": _clip_tower,
+    "SiglipModel": lambda config: ("SiglipVisionModel", config.vision_config),
 }
 
 
-def join_qkv(weights: dict[str, Tensor], names: tuple[str, str, str]) -> dict[str, Tensor]:
-    """Stack separate q, k and v layers, called ``names``, into timm's ``qkv``."""
-    joined = dict(weights)
-    for key in weights:
-        for kind in "weight", "bias":
-            prefix = key.removesuffix(f".{names[0]}.{kind}")
-            parts = [f"{prefix}.{name}.{kind}" for name in names]
-            if all(part in joined for part in parts):
-                joined[f"{prefix}.qkv.{kind}"] = torch.cat([joined.pop(part) for part in parts])
-    return joined
+def _stored_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
 
 
-def _read_weights(folder: Path) -> dict[str, Tensor]:
-    paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    if not paths:
-        raise LowvitError(f"{folder} has no model.safetensors. Save the model there with save_pretrained.")
-    weights = {}
-    for path in paths:
-        for key, tensor in load_tensors(path).items():
-            for pattern, replacement in _RENAMES:
-                key = re.sub(pattern, replacement, key)
-            if not key.startswith(_UNUSED):
-                weights[key] = tensor.float()
-    return join_qkv(weights, ("query", "key", "value"))
+def _class_and_config(folder: Path, settings: dict[str, Any]) -> tuple[str, Any]:
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto import modeling_auto
+
+    family = settings["model_type"]
+    if family not in CONFIG_MAPPING or "quantization_config" in settings:
+        what = "a quantized" if family in CONFIG_MAPPING else "a kind of model that transformers lacks, the"
+        raise LowvitError(f"{folder} holds {what} {family}. Give a float model that transformers knows.")
+    classifiers = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES if "id2label" in settings else {}
+    usual = classifiers.get(family) or modeling_auto.MODEL_MAPPING_NAMES.get(family, family)
+    name = (settings.get("architectures") or ([usual] if isinstance(usual, str) else usual))[0]
+    if "id2label" in settings:  # transformers takes only text
+        settings = settings | {
+            "id2label": {key: str(label) for key, label in settings["id2label"].items()},
+            "label2id": None,
+        }
+    return name, CONFIG_MAPPING[family].from_dict(transformers_models.local_only(settings) | {"return_dict": True})
 
 
-def _pair(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        return (size["shortest_edge"],) * 2 if size.get("shortest_edge") else (size["height"], size["width"])
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
-
-
-def _preprocessing(folder: Path, config: dict[str, Any], side: int | None) -> Preprocessing:
-    path = folder / "preprocessor_config.json"
-    if not path.exists():
-        log.warning(
-            "%s has no %s, so the usual preprocessing of %s is assumed.", folder, path.name, config["model_type"]
-        )
-    processor = _PROCESSORS[config["model_type"]] | (read_json(path) if path.exists() else {})
-    resized = processor.get("size", config["image_size"])
-    size = _pair(processor.get("crop_size") or resized) if processor.get("do_center_crop") else _pair(resized)
-    normalized = processor.get("do_normalize", True)
-    return Preprocessing(
-        (side, side) if side else size,
-        tuple(processor["image_mean"]) if normalized else (0.0,) * 3,
-        tuple(processor["image_std"]) if normalized else (1.0,) * 3,
-        {2: "bilinear", 3: "bicubic"}.get(processor["resample"], f"PIL filter {processor['resample']}"),
-        min(size[0] / _pair(resized)[0], 1.0),
-        "center" if isinstance(resized, dict) and resized.get("shortest_edge") else "squash",
+def _read(folder: Path, settings: dict[str, Any]) -> Any:
+    """The model as transformers loads it. Any weight that it would leave random or unused is an error."""
+    check_size(nn.Module, settings, 0, folder)  # the numbers alone, before a config builds lists from them
+    name, config = _class_and_config(folder, settings)
+    if is_tower := name in VISION_TOWERS:
+        name, config = VISION_TOWERS[name](config)
+        log.warning("Taking the vision tower, as %s.", name)
+    kind = transformers_models.model_class(name)
+    if kind.main_input_name != "pixel_values":
+        raise LowvitError(f"{folder} holds a {name}, which takes more than images. Save its vision model alone.")
+    check_size(lambda: kind(config), {}, _stored_bytes(folder), folder)
+    model, report = kind.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
     )
-
-
-def _from_transformers(folder: Path, config: dict[str, Any], side: int | None) -> nn.Module:
-    family, activation = config["model_type"], config.get("hidden_act", "gelu")
-    if family not in _PROCESSORS or config.get("use_swiglu_ffn") or activation not in _ACTIVATIONS:
-        raise LowvitError(
-            f"{folder} holds a {family} model that lowvit cannot read: it reads ViT, DeiT and DINOv2 with a plain "
-            "MLP. Use the timm version of the model, or lowvit.quantize from Python."
-        )
-    weights, preprocessing = _read_weights(folder), _preprocessing(folder, config, side)
-    width, patch, prefix = config["hidden_size"], _pair(config["patch_size"]), 2 if family == "deit" else 1
-    grids = [[a // b for a, b in zip(s, patch, strict=True)] for s in (preprocessing.size, _pair(config["image_size"]))]
-    if not all(grids[0]):
-        raise LowvitError(f"--img-size {side} is smaller than the model's patches of {patch[0]} pixels.")
-    if "pos_embed" in weights:  # resampled as transformers does it
-        weights["pos_embed"] = resample_abs_pos_embed(weights["pos_embed"], grids[0], grids[1], prefix, antialias=False)
-    count = len(weights.get("head.weight", ()))
-    args = {
-        "img_size": preprocessing.size,
-        "patch_size": patch,
-        "embed_dim": width,
-        "depth": config["num_hidden_layers"],
-        "num_heads": config["num_attention_heads"],
-        # timm truncates width * ratio, so aim for the middle of the integer.
-        "mlp_ratio": config["mlp_ratio"] if family == "dinov2" else (config["intermediate_size"] + 0.5) / width,
-        "qkv_bias": config.get("qkv_bias", True),
-        "act_layer": _ACTIVATIONS[activation],
-        "norm_eps": config["layer_norm_eps"],
-        "num_classes": count,
+    if any(key.startswith("pooler.") for key in report["missing_keys"]):  # saved with add_pooling_layer=False
+        model.pooler = None
+    faults = {
+        "missing": report["missing_keys"],
+        "unexpected": [] if is_tower else report["unexpected_keys"],
+        "of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
     }
-    if family == "dinov2":
-        args |= {"readout": "token_and_mean", "init_values": 1.0}
-    elif "head_dist.weight" in weights:
-        args["readout"] = "distilled"
-    elif "dist_token" in weights:  # present, but no classifier reads it
-        args["reg_tokens"], weights["reg_token"] = 1, weights.pop("dist_token")
-    labels = config.get("id2label") or {}
-    names = name_classes(count, [labels.get(str(index), f"LABEL_{index}") for index in range(count)])
-    card = Card("lowvit_hf_vit", preprocessing, names[0], names[1], args)
-    check_size(lambda: build(card), args, sum(map(Tensor.numel, weights.values())), folder)
-    model = build(card)
-    load_weights(model, weights, folder)
+    faults = {
+        fault: sorted(k for k in keys if not any(word in k for word in _UNREAD)) for fault, keys in faults.items()
+    }
+    if any(faults.values()):
+        listed = "; ".join(f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
+        raise LowvitError(f"The weights in {folder} do not fit its {name} ({listed}). Check its config.json.")
+    check_finite(model, folder)
+    return model.eval()
+
+
+def _from_transformers(folder: Path, settings: dict[str, Any], side: int | None) -> nn.Module:
+    with transformers_models.quietly(), torch.random.fork_rng(devices=[]):
+        loaded = _read(folder, settings)
+        preprocessing = preprocessing_in(folder, loaded, side)
+    if hf_vit.fits(loaded):
+        card, weights = hf_vit.as_timm(loaded, preprocessing)
+        load_weights(model := build(card), weights, folder)
+        return model
+    model = with_card(transformers_models.as_lowvit_model(loaded), transformers_models.describe(loaded, preprocessing))
+    trial_run(model, preprocessing.size)
     return model
 
 
 def _from_timm(folder: Path, config: dict[str, Any]) -> nn.Module:
-    name, stored_bytes = f"local-dir:{folder}", sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
-    check_size(lambda: timm.create_model(name), config.get("model_args", {}), stored_bytes, folder)
+    name = f"local-dir:{folder}"
+    check_size(lambda: timm.create_model(name), config.get("model_args", {}), _stored_bytes(folder), folder)
     return from_timm(name, pretrained=True)
 
 
 def from_folder(folder: Path, side: int | None) -> nn.Module:
-    """A timm or transformers folder. Its config.json tells which."""
+    """Its config.json tells which library it is from."""
     config = read_json(folder / "config.json")
+    if not config.keys() & {"architecture", "model_type"}:
+        raise LowvitError(f"{folder / 'config.json'} has no 'model_type'. Give a timm or transformers folder.")
     try:
         model = _from_timm(folder, config) if "architecture" in config else _from_transformers(folder, config, side)
-    except KeyError as error:
-        raise LowvitError(f"{folder / 'config.json'} has no {error}. Give a timm or transformers folder.") from error
-    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RuntimeError) as error:
-        raise LowvitError(
-            f"A value in the JSON files of {folder} does not fit: {first_line(error)}. Restore or download them."
-        ) from error
+    except LowvitError:
+        raise
+    except Exception as error:  # the libraries pass on whatever a reader, a config or a constructor raises
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise LowvitError(f"Could not load {folder}: {reason}. Restore or download its files.") from error
     Card.from_json(card_of(model).to_json(), folder)  # so that the files made from this model can be read back
     return model
 
 
 def download(hub_id: str) -> Path:
+    """``hub_id`` may end in ``@REVISION``."""
+    repository, _, revision = hub_id.partition("@")
     try:
-        folder = Path(snapshot_download(hub_id, allow_patterns=["*config.json", "model*.safetensors"]))
-        if not any(folder.glob("model*.safetensors")):
-            snapshot_download(hub_id, allow_patterns=["pytorch_model*.bin"])
+        for weights in "model*.safetensors", "pytorch_model*.bin":
+            folder = Path(
+                snapshot_download(repository, revision=revision or None, allow_patterns=[*_SETTINGS, weights])
+            )
+            if any(folder.glob(weights)):
+                break
     except Exception as error:  # the hub client's errors have no common base
         raise LowvitError(
             f"{hub_id} is not a file or folder, and the Hugging Face hub did not supply it ({type(error).__name__}: "
             f"{first_line(error)}). Check the spelling and the network."
         ) from error
     return folder
+
+
+def folder_of(model: Any) -> Path | None:
+    """Where on this machine transformers loaded ``model`` from."""
+    if model.name_or_path and Path(model.name_or_path).is_dir():
+        return Path(model.name_or_path)
+    with suppress(OSError, ValueError):
+        return Path(snapshot_download(model.name_or_path, allow_patterns=_SETTINGS, local_files_only=True))
+    return None

@@ -1,6 +1,5 @@
 """Quantized attention, and the routing that reaches it from unmodified model code."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,14 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lowvit.errors import LowvitError
+from lowvit.quant.extending import extend
 from lowvit.quant.layers import Quantized
 from lowvit.quant.quantizer import Quantizer
+from lowvit.quant.torch_private import masked_softmax
 
 CHILD = "sdpa"  # the name under which an attention module holds its QAttention
+MATMULS = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.bmm)
+LEAST_PEAK = 1e-20  # of a row of attention weights, so that one of zeros can be divided by it
 
 
 class QAttention(Quantized):
@@ -48,13 +51,34 @@ class QAttention(Quantized):
         if mask is not None:
             logits = logits + mask
         if not self.plan.peak:
-            return F.dropout(self.quantized("softmax", logits.softmax(-1)), dropout, bool(dropout)).to(v.dtype) @ v
+            weights = logits.softmax(-1) if mask is None else masked_softmax(logits)
+            return F.dropout(self.quantized("softmax", weights), dropout, bool(dropout)).to(v.dtype) @ v
         # Before it is normalised, each row peaks at 1 however flat it is. The division follows the product.
-        weights = (logits.float() - logits.detach().amax(-1, keepdim=True)).exp_()
-        # The peak sits at the top of the range, so masking would silence the entry that matters most.
+        # The two clamps give zeros, as SDPA does, for a query whose keys are all hidden.
+        weights = (
+            logits.float() - logits.detach().amax(-1, keepdim=True).clamp_min(torch.finfo(logits.dtype).min)
+        ).exp_()
+        # The peak sits at the top of the range, so stopping its gradient would silence the entry that matters most.
         quantized = self.softmax_quantizer(weights, stops_clipped=False)
         output = F.dropout(quantized, dropout, bool(dropout)).to(v.dtype) @ v
-        return (output / weights.sum(-1, keepdim=True)).to(v.dtype)
+        return (output / weights.sum(-1, keepdim=True).clamp_min(0.5)).to(v.dtype)
+
+
+class QWrittenAttention(QAttention):
+    """The two products of an attention that is written out. Its own code runs between them."""
+
+    def forward(self, left: Tensor, right: Tensor, is_second: bool) -> Tensor:  # type: ignore[override]
+        return self.mix(left, right) if is_second else self.logits(left, right)
+
+    def logits(self, q: Tensor, k: Tensor) -> Tensor:
+        return self.quantized("q", q) @ self.quantized("k", k).mT
+
+    def mix(self, weights: Tensor, v: Tensor) -> Tensor:
+        v = self.quantized("v", v)
+        if not self.plan.peak:
+            return self.quantized("softmax", weights).to(v.dtype) @ v
+        peak = weights.detach().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
+        return ((self.softmax_quantizer(weights / peak, stops_clipped=False).to(v.dtype) @ v) * peak).to(v.dtype)
 
 
 class _Logits(torch.autograd.Function):
@@ -71,7 +95,11 @@ class _Logits(torch.autograd.Function):
         return grad @ k.to(grad.dtype), grad.mT @ q.to(grad.dtype)
 
 
-class _Route(TorchFunctionMode):
+def is_batched_matmul(func: Callable, args: tuple) -> bool:
+    return func in MATMULS and len(args) == 2 and args[0].ndim > 2 and args[1].ndim > 2
+
+
+class _RouteSdpa(TorchFunctionMode):
     def __init__(self, attention: nn.Module) -> None:
         super().__init__()
         self.attention = attention
@@ -80,27 +108,40 @@ class _Route(TorchFunctionMode):
         return (self.attention if func is F.scaled_dot_product_attention else func)(*args, **(kwargs or {}))
 
 
-@functools.cache
-def _routed(stock: type[nn.Module]) -> type[nn.Module]:
-    @functools.wraps(stock.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _Route(getattr(self, CHILD)):
-            return stock.forward(self, *args, **kwargs)
+class _RouteMatmuls(TorchFunctionMode):
+    def __init__(self, attention: nn.Module) -> None:
+        super().__init__()
+        self.attention, self.is_second = attention, True
 
-    return type(stock.__name__, (stock,), {"forward": forward, "__module__": stock.__module__})
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_batched_matmul(func, args):
+            return func(*args, **(kwargs or {}))
+        self.is_second = not self.is_second
+        return self.attention(args[0], args[1] if self.is_second else args[1].mT, self.is_second)
 
 
-def use_sdpa(module: nn.Module) -> None:
+def _routing_sdpa(owner: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    with _RouteSdpa(getattr(owner, CHILD)):
+        return forward(owner, *args, **kwargs)
+
+
+def _routing_matmuls(owner: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    with _RouteMatmuls(getattr(owner, CHILD)):
+        return forward(owner, *args, **kwargs)
+
+
+def use_sdpa(model: nn.Module) -> None:
     """Turn on the timm switches that make a module call SDPA, and call its ``qkv`` rather than read its weight."""
-    for switch in "fused_attn", "qkv_bias_separate":
-        if hasattr(module, switch):
-            setattr(module, switch, True)
+    for module in model.modules():
+        for switch in "fused_attn", "qkv_bias_separate":
+            if hasattr(module, switch):
+                setattr(module, switch, True)
 
 
-def route(owner: nn.Module) -> QAttention:
-    """Send the SDPA calls that ``owner`` makes to a new child."""
+def route(owner: nn.Module, written_out: bool) -> QAttention:
+    """Send the attention products that ``owner`` runs to a new child."""
     use_sdpa(owner)
-    attention = QAttention()
+    attention = QWrittenAttention() if written_out else QAttention()
     owner.add_module(CHILD, attention.train(owner.training))
-    owner.__class__ = _routed(type(owner))  # type: ignore[arg-type]
+    extend(owner, _routing_matmuls if written_out else _routing_sdpa)
     return attention

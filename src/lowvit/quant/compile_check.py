@@ -17,7 +17,7 @@ from lowvit import signals
 from lowvit.console import log
 from lowvit.errors import LowvitError, first_line, some
 from lowvit.quant import torch_private
-from lowvit.quant.trace import output_tensor
+from lowvit.quant.running import output_tensor
 
 _ATTEMPTS = 8
 # The nudge, and the difference that is always allowed, both as shares.

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from lowvit.console import log
 from lowvit.devices import keep_freed_memory
 from lowvit.quant import torch_private
+from lowvit.quant.blocks import blocks_of
 from lowvit.quant.compile_check import Checked
-from lowvit.quant.convert import blocks_of
 from lowvit.quant.quick_gelu import quick_gelu
 
 

@@ -20,3 +20,7 @@ def finite_output(logits: Tensor) -> Tensor:
             "The model's output is NaN or infinite, so its weights are broken. Use an earlier checkpoint."
         )
     return logits
+
+
+def finite_outputs(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: finite_output(tensor) for name, tensor in outputs.items()}

@@ -20,7 +20,7 @@ class LayerPlan:
     """How one layer is quantized. Saved in every model file."""
 
     role: str
-    """One of stem, qkv, attention, projection, mlp, between, classifier."""
+    """One of stem, qkv, attention, projection, mlp, between, classifier, basis."""
     macs: int
     """Multiply-adds for one image."""
     specs: dict[str, Spec]
@@ -29,6 +29,8 @@ class LayerPlan:
     """3 for a weight that holds q, k and v."""
     peak: bool = False
     """Whether each row of the softmax is quantized relative to its largest entry."""
+    written_out: bool = False
+    """Whether an attention is two calls of matmul around a softmax, and not one of SDPA."""
 
 
 class Quantized(nn.Module):
@@ -78,8 +80,12 @@ class QLinear(Weighted, nn.Linear):  # type: ignore[misc]
 class QConv2d(Weighted, nn.Conv2d):
     def tiles(self, sides: Sequence[int]) -> bool:
         """Whether the patches cover an image of ``sides`` exactly once, which makes this one matrix product."""
-        plain = (self.stride, self.padding, self.dilation, self.groups) == (self.kernel_size, (0, 0), (1, 1), 1)
-        return plain and all(side % size == 0 for side, size in zip(sides, self.kernel_size, strict=True))
+        plain = (self.stride, self.dilation, self.groups) == (self.kernel_size, (1, 1), 1)
+        return (
+            plain
+            and self.padding in ((0, 0), "valid")
+            and all(side % size == 0 for side, size in zip(sides, self.kernel_size, strict=True))
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         if not (

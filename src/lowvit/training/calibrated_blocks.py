@@ -17,8 +17,11 @@ class CalibratedBlocks:
         """``made_from`` describes all that decides the result. Blocks made from anything else do not count."""
         self.folder, self.made_from = run / FOLDER, made_from
 
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name or 'model'}.safetensors"
+
     def read(self, name: str) -> dict[str, Tensor] | None:
-        if not (path := self.folder / f"{name}.safetensors").exists():
+        if not (path := self._path(name)).exists():
             return None
         try:
             stored = ModelFile.read(path).state()
@@ -29,7 +32,7 @@ class CalibratedBlocks:
 
     def write(self, name: str, block: dict[str, Tensor]) -> None:
         state = {"made_from": self.made_from, "block": block}
-        write_checkpoint(self.folder / f"{name}.safetensors", nn.Module(), None, state)
+        write_checkpoint(self._path(name), nn.Module(), None, state)
 
 
 def discard(run: Path) -> None:

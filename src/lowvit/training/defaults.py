@@ -8,10 +8,11 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from lowvit import devices
 from lowvit.models.card import card_of
-from lowvit.quant.convert import blocks_of
+from lowvit.quant.blocks import blocks_of
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.quantizer import WeightQuantizer, quantizers
-from lowvit.quant.trace import evaluating, hooked
+from lowvit.quant.running import evaluating, hooked, outputs
+from lowvit.tasks.task import Task
 
 # Compiling one shape of block takes about as long as it saves on this many quantized values.
 _VALUES_PER_COMPILE = 5e9
@@ -36,7 +37,7 @@ def saved_bytes(model: nn.Module, images: int) -> int:
         return tensor.detach()
 
     with evaluating(model), devices.mixed_precision(device), saved_tensors_hooks(note, lambda tensor: tensor):
-        model(torch.zeros(images, 3, *card_of(model).preprocessing.size, device=device))
+        outputs(model, torch.zeros(images, 3, *card_of(model).preprocessing.size, device=device))
     return sum(storage.nbytes() for storage in sizes.values())
 
 
@@ -77,8 +78,21 @@ def activation_sizes(model: nn.Module) -> dict[nn.Module, int]:
     owners: dict[nn.Module, nn.Module] = {q: q for q in quantizers(model).values() if type(q) is not WeightQuantizer}
     owners |= {layer: q for layer in quantized_layers(model).values() if (q := getattr(layer, "input_quantizer", None))}
     with evaluating(model), hooked(owners, before=count):
-        model(torch.zeros(1, 3, *card_of(model).preprocessing.size, device=next(model.parameters()).device))
+        outputs(model, torch.zeros(1, 3, *card_of(model).preprocessing.size, device=next(model.parameters()).device))
     return sizes
+
+
+def unused_parameters(model: nn.Module, task: Task) -> list[nn.Parameter]:
+    """Those that the loss does not depend on, such as a mask token."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with evaluating(model):
+        found = outputs(model, torch.ones(1, 3, *card_of(model).preprocessing.size, device=trained[0].device))
+    loss = task.loss(found, {name: tensor.detach() for name, tensor in found.items()}, 1.0)
+    return [
+        p
+        for p, grad in zip(trained, torch.autograd.grad(loss, trained, allow_unused=True), strict=True)
+        if grad is None
+    ]
 
 
 def repays_compiling(model: nn.Module, samples: int) -> bool:

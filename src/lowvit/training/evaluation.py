@@ -1,63 +1,85 @@
-"""Top-1, top-5 and loss, the same for any number of ranks."""
+"""Score a model as its task says, with the same result for any number of ranks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from lowvit import devices, distributed
 from lowvit.console import bar
 from lowvit.data.batches import centre_batches, inference_batch
+from lowvit.data.labels.opening import check_same_classes
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.splits import DataOptions
-from lowvit.errors import LowvitError
+from lowvit.errors import LowvitError, some
 from lowvit.models.card import card_of
-from lowvit.quant.finite import finite_output
-from lowvit.quant.trace import evaluating
+from lowvit.quant.finite import finite_outputs
+from lowvit.quant.running import evaluating, outputs
+from lowvit.tasks.table import task_of
+from lowvit.tasks.task import Measures, Score, Task
 
-_UNIT = 2**24  # losses are summed as integers, whose sum does not depend on the order
+
+def _shapes(model: nn.Module) -> list[str]:
+    device = next((parameter.device for parameter in model.parameters()), None)
+    with torch.no_grad(), evaluating(model):
+        found = outputs(model, torch.zeros(1, 3, *card_of(model).preprocessing.size, device=device))
+    return sorted(f"{name} {tuple(tensor.shape[1:])}" for name, tensor in found.items())
 
 
-@dataclass(frozen=True)
-class Score:
-    top1: float  # percent
-    top5: float
-    loss: float
-    images: int
-    class_top1: list[float | None]  # None for a class with no images
-
-    def brief(self) -> dict[str, float]:
-        return {"top1": self.top1, "top5": self.top5, "loss": self.loss, "images": self.images}
+def check_comparable(other: nn.Module, name: object, model: nn.Module) -> None:
+    """Fail unless ``other`` can teach or judge ``model``."""
+    card, classes = card_of(model), card_of(other).classes
+    if task_of(card).reads_labels:
+        check_same_classes(classes, len(classes), card, name)
+    elif classes and not card.classes:
+        raise LowvitError(
+            f"The model lacks the classes of {name}. Tune it in float first, with `lowvit train --model MODEL --data "
+            "DIR --out FLOAT` and no widths or teacher, then give --model FLOAT."
+        )
+    elif (theirs := _shapes(other)) != (ours := _shapes(model)):
+        raise LowvitError(
+            f"{name} gives {some(theirs)}, and the model gives {some(ours)}. Give the model that it was made from."
+        )
 
 
 @torch.no_grad()
 @devices.true_float32()
 def evaluate(
-    model: nn.Module, images: ImageSet, options: DataOptions, device: torch.device, judge: nn.Module | None = None
+    model: nn.Module,
+    images: ImageSet,
+    options: DataOptions,
+    device: torch.device,
+    judge: nn.Module | None = None,
+    task: Task | None = None,
 ) -> Score:
-    """Score ``model``. For unlabelled images, the predictions of ``judge`` stand in for labels."""
+    """Score ``model`` on the images' labels, against the outputs of ``judge``, or both."""
     card = card_of(model)
-    sums = torch.zeros(4, len(card.classes), dtype=torch.int64, device=device)  # images, top-1, top-5, loss
-    ranks, size = distributed.world_size(), inference_batch(card.preprocessing, device)
+    task, ranks, size = task or task_of(card), distributed.world_size(), inference_batch(card.preprocessing, device)
 
     def views(of: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
         return centre_batches(images, card_of(of).preprocessing, options, device, distributed.rank(), ranks, size)
 
     judge_views = views(judge) if judge is not None and card_of(judge).preprocessing != card.preprocessing else None
+    batches: list[Measures] = []
+    count = 0
     with evaluating(model.to(device)), bar("Evaluating", len(images), "images") as progress:
         for x, labels in views(model):
+            found, wanted = finite_outputs(outputs(model, x)), None
             if judge is not None:
-                labels = finite_output(judge(x if judge_views is None else next(judge_views)[0])).argmax(1)
-            logits = finite_output(model(x)).float()
-            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-            loss = (F.cross_entropy(logits, labels, reduction="none").clamp_max(1e4) * _UNIT).round()
-            sums.index_add_(1, labels, torch.stack([torch.ones_like(loss), hits[:, 0], hits.any(1), loss]).long())
+                seen = x if judge_views is None else next(judge_views)[0]
+                wanted = found if judge is model else finite_outputs(outputs(judge, seen))
+            measures = task.measure(found, wanted, labels if images.classes else None)
+            batches.append({name: values.to("cpu", copy=True) for name, values in measures.items()})
+            count += len(x)
             progress.update(len(x) * ranks)
-    by_class = distributed.summed(sums).tolist()
-    count, top1, top5, total_loss = map(sum, by_class)
-    if not count:
+    shares = distributed.gathered((count, batches))
+    if not (count := sum(own for own, _ in shares)):
         raise LowvitError("None of the validation images can be read. Check the folder.")
-    class_top1 = [round(100 * hit / seen, 2) if seen else None for seen, hit in zip(*by_class[:2], strict=True)]
-    return Score(100 * top1 / count, 100 * top5 / count, total_loss / _UNIT / count, count, class_top1)
+    # Back in the order of one rank, which decides ties.
+    batches = [own[i] for i in range(max(len(own) for _, own in shares)) for _, own in shares if i < len(own)]
+    joined = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    return task.score(joined, card) | {"images": count}
+
+
+def numbers(score: Score) -> dict[str, float]:
+    return {name: value for name, value in score.items() if not isinstance(value, list)}

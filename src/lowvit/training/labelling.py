@@ -24,6 +24,7 @@ from lowvit.errors import LowvitError, check_range
 from lowvit.export.onnx.model import OnnxModel
 from lowvit.models.card import Normalize, Preprocessing, card_of
 from lowvit.quant.finite import finite_output
+from lowvit.tasks.table import task_of
 from lowvit.training.digest import model_digest, model_digest_version_1
 
 
@@ -115,6 +116,10 @@ def label(
     card, cropper = card_of(teacher), crop.for_images(images)
     if not card.classes:
         raise LowvitError(f"{name} has no classifier. Give it one first, with `lowvit train` in float.")
+    if task_of(card).name != "classes":
+        raise LowvitError(
+            f"Stored labels hold one class an image, which is not what {name} gives. Train with --teacher."
+        )
     manifest = store.Manifest(
         teacher=name,
         teacher_digest=_teacher_digest(teacher, out),

@@ -6,8 +6,8 @@ their step and save.
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +20,13 @@ from lowvit.data.batches import Batch
 from lowvit.errors import LowvitError
 from lowvit.models.card import card_of
 from lowvit.paths import BEST, LAST
+from lowvit.tasks.table import task_named
+from lowvit.tasks.task import Score
 from lowvit.training import run_folder
-from lowvit.training.evaluation import Score
+from lowvit.training.evaluation import numbers
 from lowvit.training.job import RunOptions
 from lowvit.training.metrics import Metrics
-from lowvit.training.state import RunState, StoredScore, Summary
+from lowvit.training.state import RunState, Summary
 from lowvit.training.stepper import Stepper
 
 
@@ -37,7 +39,7 @@ class Loop:
         self.model, self.folder, self.batch = stepper.model, options.out, batch
         self.steps, self.epoch_steps = stepper.schedule.steps, stepper.schedule.epoch_steps
         self.log_every = options.log_every or self.batch * min(max(self.steps // 20, 1), 20)
-        self.saved_step = state.step
+        self.task, self.saved_step = task_named(state.task), state.step
         self.results: list[Tensor] = []  # of the steps since the last log
         self.seconds = self.waited = 0.0
         if state.stepper:
@@ -80,9 +82,8 @@ class Loop:
         loss, hits = results.mean(0).tolist()
         timing = {"seconds_per_sample": self.seconds / len(results) / self.batch, "data_wait_seconds": self.waited}
         rate = self.stepper.schedule.rate(self.step - 1)
-        self._write(
-            "train", {"loss": loss, "top1": 100 * hits, "lr": rate, **timing, **self.stepper.constraints.metrics()}
-        )
+        meters = {"loss": loss} | ({"top1": 100 * hits} if self.task.reads_labels else {})
+        self._write("train", {**meters, "lr": rate, **timing, **self.stepper.constraints.metrics()})
         self.results, self.seconds, self.waited = [], 0.0, 0.0
         return loss
 
@@ -94,22 +95,22 @@ class Loop:
 
     def _validate(self) -> None:
         distributed.copy_from_first(self.model.buffers())  # BatchNorm statistics drift apart between ranks
-        score, scores = self.score(self.model), self.state.scores
-        self._write("validation", score.brief() | {"epoch_seconds": self.state.epoch_seconds})
+        score, scores, task = self.score(self.model), self.state.scores, self.task
+        self._write("validation", numbers(score) | {"epoch_seconds": self.state.epoch_seconds})
         self.state.epoch_seconds = 0.0
-        scores["last"] = cast(StoredScore, asdict(score) | {"step": self.step})
+        scores["last"] = score | {"step": self.step}
         trained = "start" in scores
         scores.setdefault("start", scores["last"])
         # Until learned widths are settled, the model may not keep to its budget.
         settled = self.step >= self.stepper.constraints.settle_step
-        if settled and ("best" not in scores or score.top1 >= scores["best"]["top1"]):
+        if settled and ("best" not in scores or score[task.headline] >= scores["best"][task.headline]):
             scores["best"] = scores["last"]
             self._write_model(BEST)
         self._write_summary()
         if trained:
             epoch = -(-self.step // self.epoch_steps)
-            log.warning("Epoch %d: top-1 %.2f, top-5 %.2f", epoch, score.top1, score.top5)
-            self.stepper.schedule.observe(score.top1)
+            log.warning("Epoch %d: %s", epoch, task.in_words(score))
+            self.stepper.schedule.observe(score[task.headline])
             if self.options.keep_every and epoch % self.options.keep_every == 0:
                 self._write_model(f"epoch-{epoch:04}.safetensors")
 
@@ -123,6 +124,7 @@ class Loop:
             labelled=self.state.labelled,
             reference_is_float=self.state.reference_is_float,
             scores=self.state.scores,
+            task=self.task.name,
         )
 
     def _save(self) -> None:
@@ -195,7 +197,7 @@ class Loop:
     def _run(self, batches: Iterator[Batch], reference: nn.Module | None) -> None:
         is_new = not self.state.scores
         if is_new and reference is not None:
-            self.state.scores["reference"] = cast(StoredScore, asdict(self.score(reference)))
+            self.state.scores["reference"] = self.score(reference)
         with bar("Training", self.steps * self.batch, "crops", self.step * self.batch) as progress:
             while self._awaits_validation or self.step < self.steps:
                 if not self._awaits_validation:

@@ -10,21 +10,26 @@ from torch import nn
 
 from lowvit import __version__, distributed, signals
 from lowvit.calibration.pipeline import calibrate
+from lowvit.calibration.planning import make_plan
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
-from lowvit.data.batches import centre_batches
-from lowvit.data.labels.opening import Labels, check_same_classes, identity, open_labels
+from lowvit.data.batches import centre_views
+from lowvit.data.labels.opening import Labels, identity, open_labels
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.splits import relabel
-from lowvit.errors import LowvitError
+from lowvit.errors import LowvitError, flag
 from lowvit.loading import float_model_of, load
-from lowvit.models.card import Card, card_of
+from lowvit.models.build import classifier_names
+from lowvit.models.card import card_of
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import bitops, least_bitops
-from lowvit.quant.convert import make_plan, plan_of
+from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
+from lowvit.tasks.table import task_of
+from lowvit.tasks.task import Task
 from lowvit.training import calibrated_blocks, defaults, run_folder
 from lowvit.training.digest import model_digest
+from lowvit.training.evaluation import check_comparable
 from lowvit.training.job import Job
 from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import build_optimizer
@@ -40,11 +45,11 @@ from lowvit.training.state import RunState
 
 
 def open_teachers(
-    options: TeacherOptions, images: ImageSet, student: Card, device: torch.device
+    options: TeacherOptions, images: ImageSet, student: nn.Module, device: torch.device
 ) -> tuple[Labels | None, nn.Module | None]:
     """The stored labels or the live teacher that the user named."""
     if options.labels:
-        labels = open_labels(options.labels, images, student, options.label_type)
+        labels = open_labels(options.labels, images, card_of(student), options.label_type)
         if (options.num_crops or 1) > labels.crops:
             raise LowvitError(f"--num-crops {options.num_crops} is more than the {labels.crops} in {options.labels}.")
         if options.temperature not in (None, labels.temperature):
@@ -54,9 +59,21 @@ def open_teachers(
         return labels, None
     if options.teacher:
         teacher = load(options.teacher)
-        check_same_classes(card_of(teacher).classes, len(card_of(teacher).classes), student, options.teacher)
+        check_comparable(teacher, options.teacher, student)
         return None, teacher.to(device)
     return None, None
+
+
+def _check_fits_task(job: Job, task: Task, model: nn.Module) -> None:
+    name = job.model.model
+    if job.teaching.labels and task.name != "classes":
+        raise LowvitError(f"Stored labels hold one class an image, which is not what {name} gives. Leave --labels out.")
+    given = {"temperature": job.teaching.temperature, "classifier_only": job.model.classifier_only or None}
+    for option, value in (given | {"feature_weight": job.teaching.feature_weight}).items():
+        if value is not None and not task.reads_labels:
+            raise LowvitError(f"{flag(option)} does nothing for {name}, which is not a classifier. Leave it out.")
+    if job.model.classifier_only and not classifier_names(model):
+        raise LowvitError(f"lowvit finds no classifier layer in {name}. Leave --classifier-only out.")
 
 
 def check_batch(batch: int, crops: int, passes: int) -> None:
@@ -88,13 +105,19 @@ def _choose(
     if widths:
         chosen["calib"] = job.calibration.effort(job.quant)
         chosen["step_lr"] = defaults.step_rate(schedule.steps)
+    if widths and task_of(card_of(model)).reads_labels:
         chosen["feature_weight"] = 0.0 if job.teaching.given else 1.0
     return chosen
 
 
 def _check_budget(job: Job, model: nn.Module) -> None:
     if budget := job.constraints.bitops_budget:
-        least = least_bitops(make_plan(model, torch.zeros(1, 3, *card_of(model).preprocessing.size), job.quant)) / 1e9
+        least = (
+            least_bitops(
+                make_plan(copy.deepcopy(model), torch.zeros(1, 3, *card_of(model).preprocessing.size), job.quant)
+            )
+            / 1e9
+        )
         if budget < least:
             raise LowvitError(
                 f"Even with each learned width at 2 bits, the model takes {least:.4g} G BitOps. Raise --bitops-budget."
@@ -113,12 +136,9 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device
     _check_budget(job, student)
     preprocessing = card_of(start).preprocessing
     sample = images.sample(job.calibration.images(job.quant, math.prod(preprocessing.size)), job.run.seed)
-    batches = [x for x, _ in centre_batches(sample, preprocessing, job.data, device)]
-    if not batches:
-        raise LowvitError("None of the calibration images can be read. Check the folder.")
+    calibration = centre_views(sample, preprocessing, job.data, device)[0]
     # A quantized start must stay in the basis of its reference.
     options = job.calibration if reference is None else replace(job.calibration, rotate=False)
-    calibration = torch.cat(batches)
     made_from = (
         __version__,
         model_digest(student),
@@ -141,16 +161,14 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
     job.check_new()
     torch.manual_seed(job.run.seed)
     supervised = not (job.quant.active or job.teaching.given)
-    model, untrained = open_source_model(job.model, training, supervised)
+    model, untrained = open_source_model(job.model, training, supervised, job.teaching.given)
     check_widths_given(model, job.quant)
-    if untrained and job.quant.active and job.model.finetune and not job.teaching.given:
-        raise LowvitError(
-            f"{job.model.finetune} has no classifier to learn from. Train in float first, without widths."
-        )
-    relabel(validation, card_of(model))
+    task = task_of(card_of(model))
+    _check_fits_task(job, task, model)
+    validation = relabel(validation, card_of(model))
     if not (validation.classes or job.quant.active or job.teaching.teacher):
         raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
-    labels, teacher = open_teachers(job.teaching, training, card_of(model), device)
+    labels, teacher = open_teachers(job.teaching, training, model, device)
     given = job.flat()
     chosen = _choose(job, model, training, labels, device)
     job = job.filled(chosen)
@@ -185,6 +203,7 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
         step=job.run.start_epoch * epoch_steps(len(training), options["batch_size"]),
         scores={},
         crops_in_turn=True,
+        task=task.name,
     )
     write_checkpoint(folder / LAST, model, card_of(model), vars(state))
     calibrated_blocks.discard(folder)

@@ -1,4 +1,4 @@
-"""The loss: distillation from stored labels or a live teacher, or plain cross-entropy."""
+"""The loss: distillation from stored labels or a live teacher, or the loss on true labels."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,9 @@ from torch.nn import functional as F
 from lowvit.data.labels.codecs import LabelType
 from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import Normalize, card_of
+from lowvit.quant.running import LOGITS, Outputs, has_timm_halves, hooked, output_tensor, outputs
+from lowvit.tasks.classes import Classes
+from lowvit.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,17 @@ class TeacherOptions:
         return bool(self.labels or self.teacher)
 
 
+def _with_features(model: Any, images: Tensor) -> tuple[Outputs, Tensor]:
+    """A classifier's logits, and its features before pooling."""
+    if has_timm_halves(model):
+        features = model.forward_features(images)
+        return {LOGITS: model.forward_head(features)}, features
+    # Any other is from transformers, whose first child is the encoder.
+    seen: list[Tensor] = []
+    with hooked([next(model.children())], after=lambda encoder, args, output: seen.append(output_tensor(output))):
+        return outputs(model, images), seen[0]
+
+
 class Objective(nn.Module):
     """Holds the student alone as a submodule, so that DDP and ``train()`` leave the teachers be."""
 
@@ -51,32 +65,38 @@ class Objective(nn.Module):
         self,
         student: nn.Module,
         teacher: nn.Module | None,
-        float_model: nn.Module | None,
+        reference: nn.Module | None,
+        task: Task,
         temperature: float,
-        features: float,
+        feature_weight: float,
     ) -> None:
-        """``float_model`` is the float model in the student's basis. It may be the teacher too."""
+        """``reference`` is the float model in the student's basis. It may be the teacher too."""
         super().__init__()
-        self.student: Any = student
-        self.frozen: tuple[Any, Any] = teacher, float_model if features else None
-        self.temperature, self.feature_weight = temperature, features
+        self.student, self.task = student, task
+        self.frozen = teacher, reference if feature_weight else None
+        self.temperature, self.feature_weight = temperature, feature_weight
         self.normalize = Normalize(card_of(student).preprocessing)
         self.normalize_for_teacher = Normalize(card_of(student if teacher is None else teacher).preprocessing)
 
     def forward(
         self, images: Tensor, labels: Tensor, targets: Tensor | None, teacher_images: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and the share of crops whose top class is the true label."""
-        (teacher, float_model), x = self.frozen, self.normalize(images)
+        """The loss, and for a classifier the share of crops whose top class is the true label."""
+        (teacher, reference), x, task = self.frozen, self.normalize(images), self.task
         with torch.no_grad():
-            wanted = None if float_model is None else float_model.forward_features(x)
-            if teacher is not None:
-                seen = self.normalize_for_teacher(images if teacher_images is None else teacher_images)
-                answers = float_model.forward_head(wanted) if teacher is float_model else teacher(seen)
-                targets = (answers.float() / self.temperature).softmax(1)
-        features = self.student.forward_features(x)
-        logits = self.student.forward_head(features).float()
-        loss = F.cross_entropy(logits / self.temperature, labels if targets is None else targets) * self.temperature**2
-        if wanted is not None:
-            loss = loss + self.feature_weight * F.mse_loss(features.float(), wanted.float()) / wanted.float().var()
-        return loss, (logits.argmax(1) == labels).float().mean()
+            if reference is not None:
+                wanted, wanted_features = _with_features(reference, x)
+            if teacher is not None and teacher is not reference:
+                wanted = outputs(
+                    teacher, self.normalize_for_teacher(images if teacher_images is None else teacher_images)
+                )
+        found, features = (outputs(self.student, x), None) if reference is None else _with_features(self.student, x)
+        if teacher is not None:
+            loss = task.loss(found, wanted, self.temperature)
+        else:
+            assert isinstance(task, Classes)
+            loss = task.loss_on(found, labels if targets is None else targets, self.temperature)
+        if features is not None:
+            wanted_features = wanted_features.float()
+            loss = loss + self.feature_weight * F.mse_loss(features.float(), wanted_features) / wanted_features.var()
+        return loss, (found[LOGITS].argmax(1) == labels).float().mean() if task.reads_labels else loss.new_zeros(())

@@ -26,7 +26,7 @@ from lowvit.errors import LowvitError
 from lowvit.paths import BEST, CONFIG, FLOAT, LAST, is_run
 from lowvit.quant.quantizer import quantizers
 from lowvit.training import calibrated_blocks, metrics
-from lowvit.training.state import Summary
+from lowvit.training.state import Summary, check_scores
 
 SUMMARY = "summary.json"
 CHECKPOINTS = (LAST, BEST, FLOAT, "epoch-")
@@ -142,4 +142,5 @@ def read_summary(folder: Path) -> Summary:
     summary = files.typed(path, stored, Summary)
     if not {"start", "last"} <= summary["scores"].keys():
         raise LowvitError(f"Could not read {path}: it lacks the scores. Restore the file.")
+    check_scores(summary["scores"], summary.setdefault("task", "classes"), path)
     return summary

@@ -18,8 +18,10 @@ from lowvit.models.build import build, load_weights, rebuilt, replace_classifier
 from lowvit.models.card import card_of
 from lowvit.models.classes import name_classes
 from lowvit.quant.convert import EDGE_ROLES, plan_of
+from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import outside_quantizers
+from lowvit.tasks.table import task_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class ModelOptions:
             ) from None
 
 
-def open_source_model(options: ModelOptions, images: ImageSet, supervised: bool) -> tuple[nn.Module, bool]:
+def open_source_model(
+    options: ModelOptions, images: ImageSet, supervised: bool, is_taught: bool
+) -> tuple[nn.Module, bool]:
     """The model before quantization, and whether its classifier is untrained."""
     is_name = timm.is_model(options.model)
     model = load_torch_model(options.model, options.img_size, options.pretrained and not (options.finetune and is_name))
@@ -75,16 +79,21 @@ def open_source_model(options: ModelOptions, images: ImageSet, supervised: bool)
         model = rebuilt(model, replace(card, args=card.args | {"act_layer": options.act_layer}))
 
     card = card_of(model)
+    if untrained and card.classes and not (supervised or is_taught) and (resized or options.finetune):
+        source = options.finetune or f"{options.model} with --num-classes {options.num_classes}"
+        raise LowvitError(f"{source} has no classifier to learn from. Train in float first, without widths.")
+    if not (supervised or task_of(card).reads_labels):
+        return model, False
     unknown = unknown_classes(images, card)
     if supervised and not images.classes:
         raise LowvitError("Float training needs class folders. For unlabelled images, give --teacher or --labels.")
-    if supervised and (unknown or (untrained and not options.num_classes)):
+    if supervised and (unknown or not task_of(card).reads_labels or (untrained and not options.num_classes)):
         log.warning("Training a new classifier for the %d classes in the data.", len(images.classes))
         replace_classifier(model, images.classes)
         return model, True
-    if unknown or not card.classes:
+    if unknown:
         raise LowvitError(
-            f"The model lacks the classes {some(unknown) or 'of these images'}. Tune it in float first, with `lowvit "
+            f"The model lacks the classes {some(unknown)}. Tune it in float first, with `lowvit "
             "train --model MODEL --data DIR --out FLOAT` and no widths or teacher, then give --model FLOAT."
         )
     return model, untrained
@@ -114,5 +123,6 @@ def check_widths_given(model: nn.Module, quant: QuantOptions) -> None:
 def without_quantizers(model: nn.Module) -> nn.Module:
     """A float model with the latent weights of ``model``."""
     plain = build(card_of(model))
+    apply_edits(plain, edits_of(model))
     load_weights(plain, outside_quantizers(model.state_dict()), "the model")
     return plain

@@ -1,28 +1,16 @@
 """What a run's last checkpoint holds beside the model, and the summary that is made from it."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NotRequired, TypedDict
+from pathlib import Path
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
 from lowvit import files
 from lowvit.checkpoint.container import ModelFile
-
-
-class StoredScore(TypedDict):
-    top1: float
-    top5: float
-    loss: float
-    images: int
-    class_top1: list[float | None]
-    step: NotRequired[int]
-
-
-class Scores(TypedDict, total=False):
-    reference: StoredScore
-    start: StoredScore
-    last: StoredScore
-    best: StoredScore
+from lowvit.errors import LowvitError, some
+from lowvit.tasks.table import task_named
+from lowvit.tasks.task import Score
 
 
 class Summary(TypedDict):
@@ -33,7 +21,17 @@ class Summary(TypedDict):
     seconds: float
     labelled: bool
     reference_is_float: bool
-    scores: Scores
+    scores: dict[str, Score]  # under reference, start, last and best
+    task: NotRequired[str]  # classes, if absent
+
+
+def check_scores(scores: dict[str, Score], task: str, source: Path) -> None:
+    for name, score in scores.items():
+        needed = {task_named(task).headline, "images", *(["step"] * (name != "reference"))}
+        lists = {key: value for key, value in score.items() if not isinstance(value, int | float)}
+        files.typed(source, lists, dict[Literal["class_top1"], list[float | None]])
+        if missing := needed - score.keys():
+            raise LowvitError(f"Could not read {source}: its {name} score lacks {some(missing)}. Restore the file.")
 
 
 @dataclass
@@ -46,7 +44,7 @@ class RunState:
     labelled: bool  # whether the validation images are
     reference_is_float: bool
     step: Annotated[int, Meta(ge=0)]  # optimizer steps done
-    scores: Scores
+    scores: dict[str, Score]
     seconds: float = 0.0
     epoch_seconds: float = 0.0
     stepper: dict[str, Any] | None = None
@@ -54,7 +52,10 @@ class RunState:
     validation_fingerprint: str | None = None
     teacher_digest: str | None = None
     crops_in_turn: bool = False
+    task: str = "classes"
 
     @classmethod
     def of(cls, file: ModelFile) -> "RunState":
-        return files.typed(file.path, file.state(), cls)
+        state = files.typed(file.path, file.state(), cls)
+        check_scores(state.scores, state.task, file.path)
+        return state

@@ -22,6 +22,7 @@ from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.compiling import compile
 from lowvit.quant.layers import INT8_IS_FAST
+from lowvit.tasks.table import task_named
 from lowvit.training import defaults, run_folder
 from lowvit.training.constraints import Constraints
 from lowvit.training.digest import model_digest
@@ -50,6 +51,8 @@ def _accumulation_steps(job: Job, objective: Objective, device: torch.device) ->
 def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool, device: torch.device) -> Stepper:
     model, heads, batch = objective.student, classifier_names(objective.student), job.resolved().batch_size
     model.train()
+    for parameter in defaults.unused_parameters(model, objective.task) if distributed.world_size() > 1 else ():
+        parameter.requires_grad_(False)  # DDP would wait for its gradient
     if job.model.classifier_only:
         model.eval().requires_grad_(False)  # which also keeps BatchNorm statistics
         for name in heads:
@@ -126,7 +129,7 @@ def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, d
     batch, crops = resolved.batch_size, resolved.num_crops
     check_batch(batch, crops, job.run.grad_accum_steps or 1)
     training, validation = relabel(training, card), relabel(validation, card)
-    labels, teacher = open_teachers(job.teaching, training, card, device)
+    labels, teacher = open_teachers(job.teaching, training, model, device)
     _check_teachers(job, state, labels, teacher, training)
     if not labels and teacher is None:
         teacher = reference
@@ -153,12 +156,15 @@ def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, d
         distributed.world_size(),
         state.crops_in_turn,
     )
+    task = task_named(state.task)
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
-    objective = Objective(model, teacher, reference, temperature, resolved.feature_weight).to(device)
+    objective = Objective(model, teacher, reference, task, temperature, resolved.feature_weight).to(device)
     judge = None if state.labelled else teacher if reference is None else reference
 
     stepper = _stepper(job, objective, schedule, state.new_classifier, device)
-    loop = Loop(stepper, lambda scored: evaluate(scored, validation, job.data, device, judge), job.run, batch, state)
+    loop = Loop(
+        stepper, lambda scored: evaluate(scored, validation, job.data, device, judge, task), job.run, batch, state
+    )
     with closing(prefetch(batches, range(state.step, schedule.steps), job.data.workers)) as upcoming:
         return loop.run(upcoming, reference)
 

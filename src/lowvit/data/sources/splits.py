@@ -14,6 +14,7 @@ from lowvit.data.sources.listing import Listing
 from lowvit.errors import LowvitError, check_range, first_line, some
 from lowvit.models.card import Card
 from lowvit.models.classes import match_classes
+from lowvit.tasks.table import task_of
 
 _TRAINING = ("train", "training")
 _VALIDATION = ("val", "valid", "validation", "test")
@@ -130,7 +131,9 @@ def unknown_classes(images: ImageSet, card: Card) -> list[str]:
 
 
 def relabel(images: ImageSet, card: Card) -> ImageSet:
-    """The same images, labelled with the model's class numbers."""
+    """The same images, labelled with the model's class numbers. For any model but a classifier, they have no labels."""
+    if not task_of(card).reads_labels:
+        return replace(images, labels=np.full(len(images), -1), classes=())
     if unknown := unknown_classes(images, card):
         raise LowvitError(
             f"No one class of the model fits the folders {some(unknown)}. Name them after its classes "

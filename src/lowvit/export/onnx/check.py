@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
 from lowvit.export.onnx.lowering import Lowered, Use
-from lowvit.export.onnx.model import INPUT, OUTPUT, open_session
+from lowvit.export.onnx.model import INPUT, open_session
 from lowvit.quant import functional as fn
-from lowvit.quant.attention import QAttention
+from lowvit.quant.attention import QAttention, QWrittenAttention
 from lowvit.quant.layers import quantized_layers
-from lowvit.quant.trace import hooked, output_tensor
+from lowvit.quant.running import hooked, outputs
 
 INTEGER_KERNELS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
 _TOLERANCE = 1e-3  # of a tensor's largest value
@@ -51,10 +51,12 @@ def _run_exposed(lowered: Lowered, images: Tensor) -> dict[str, Tensor]:
     del proto.graph.node[:]
     proto.graph.node.extend(lowered.nodes)
     wanted = {n for use in lowered.uses for n in (*use.inputs[:3], use.output, *(c.name for c in use.codes.values()))}
-    names = sorted(wanted - {INPUT, OUTPUT})
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    values = open_session(proto.SerializeToString()).run([OUTPUT, *names], {INPUT: images.numpy()})
-    return {INPUT: images} | dict(zip([OUTPUT, *names], map(torch.from_numpy, values), strict=True))
+    proto.graph.output.extend(
+        onnx.ValueInfoProto(name=name) for name in sorted(wanted - {INPUT, *(out.name for out in proto.graph.output)})
+    )
+    names = [output.name for output in proto.graph.output]
+    values = open_session(proto.SerializeToString()).run(names, {INPUT: images.numpy()})
+    return {INPUT: images} | dict(zip(names, map(torch.from_numpy, values), strict=True))
 
 
 class _Shadow:
@@ -67,10 +69,8 @@ class _Shadow:
 
     def adopt(self, expected: Tensor, name: str, what: str) -> Tensor:
         found = self.values[name]
-        if (
-            found.shape != expected.shape
-            or not (found - expected).abs().max() <= _TOLERANCE * expected.abs().max() + 1e-6
-        ):
+        limit = _TOLERANCE * expected.float().abs().max() + 1e-6
+        if found.shape != expected.shape or not (found.float() - expected.float()).abs().max() <= limit:
             raise failed(f"{what} differs from the model's")
         return found
 
@@ -88,7 +88,9 @@ class _Shadow:
 
     def before(self, layer: nn.Module, args: tuple) -> tuple:
         self.use = self.waiting[layer].popleft()
-        operands = ("q", "k", "v") if isinstance(layer, QAttention) else ("input",)
+        operands: tuple[str, ...] = ("q", "k", "v") if isinstance(layer, QAttention) else ("input",)
+        if isinstance(layer, QWrittenAttention):
+            operands = ("weights", "v") if args[2] else ("q", "k")
         adopted = []
         for operand, x, name in zip(operands, args, self.use.inputs, strict=False):
             adopted.append(self.adopt(x, name, f"the {operand} of {self.names[layer]}"))
@@ -108,4 +110,5 @@ def check_layers(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
     shadow = _Shadow(model, lowered, images)
     softmaxes = [q for layer in shadow.names if (q := getattr(layer, "softmax_quantizer", None))]
     with hooked(shadow.names, shadow.before, shadow.after), hooked(softmaxes, after=shadow.after_softmax):
-        shadow.adopt(output_tensor(model(images)), OUTPUT, "the final output")
+        for name, output in outputs(model, images).items():
+            shadow.adopt(output, name, f"the output {name}")

@@ -11,10 +11,10 @@ from torch import nn
 
 from lowvit import __version__
 from lowvit.errors import LowvitError
-from lowvit.export.onnx.builder import Builder, Coded, Peak, array, may_saturate
-from lowvit.export.onnx.model import OUTPUT
+from lowvit.export.onnx.attention import AttentionLowering
+from lowvit.export.onnx.builder import Builder, Coded, array, may_saturate
 from lowvit.export.onnx.qkv import quantize_together
-from lowvit.export.onnx.skeleton import DOMAIN, OPSET
+from lowvit.export.onnx.skeleton import DOMAIN, OPSET, Skeleton
 from lowvit.quant.attention import QAttention
 from lowvit.quant.layers import QConv2d, Quantized, Weighted
 
@@ -41,9 +41,16 @@ class Lowered:
 
 
 def _conv_attributes(layer: QConv2d) -> dict[str, Any]:
-    if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
-        raise LowvitError("A convolution has other padding than a number of zeros, which cannot be exported to ONNX.")
-    return {"strides": layer.stride, "pads": layer.padding * 2, "dilations": layer.dilation, "group": layer.groups}
+    if layer.padding_mode != "zeros":
+        raise LowvitError(f"A convolution has {layer.padding_mode} padding, and only zeros can be exported to ONNX.")
+    if isinstance(layer.padding, str):
+        reach = [
+            d * (k - 1) * (layer.padding == "same") for d, k in zip(layer.dilation, layer.kernel_size, strict=True)
+        ]
+        pads = [*(total // 2 for total in reach), *(total - total // 2 for total in reach)]
+    else:
+        pads = [*layer.padding, *layer.padding]
+    return {"strides": layer.stride, "pads": pads, "dilations": layer.dilation, "group": layer.groups}
 
 
 def _float_weighted(g: Builder, layer: Weighted, x: str, quantized: bool) -> str:
@@ -110,52 +117,17 @@ def _weighted(g: Builder, use: Use, layer: Weighted, quantized: bool, sides: lis
     return _float_weighted(g, layer, g.dequantize(x), quantized)
 
 
-def _attention(g: Builder, use: Use, layer: QAttention, quantized: bool, scale: float, rank: int, row: int) -> str:
-    def encode(operand: str, x: str, beside: Any = None, peak: Peak | None = None) -> Any:
-        if not (quantized and (quantizer := layer.quantizer(operand))):
-            return x
-        if operand not in use.codes:
-            use.codes[operand] = g.quantize(x, quantizer, beside if isinstance(beside, Coded) else None, peak)
-        return use.codes[operand]
-
-    def in_float(left: Coded | str, right: Coded | str, transpose: bool) -> str:
-        left, right = (g.dequantize(x) if isinstance(x, Coded) else x for x in (left, right))
-        g.float_products += 1
-        return g("MatMul", left, g("Transpose", right, perm=swap) if transpose else right)
-
-    def sums_along(x: Coded, name: str, axis: int) -> str:
-        return g("ReduceSum", g("Sub", g.to_float(name), np.float32(x.zero)), [axis])
-
-    swap = [*range(rank - 2), rank - 1, rank - 2]
-    q = encode("q", use.inputs[0])
-    k = encode("k", use.inputs[1], q)
-    if isinstance(q, Coded) and isinstance(k, Coded):
-        keys = g("Transpose", k.name, perm=swap)
-        g.integer_products += 1
-        unit = g.for_each_column(q.step * k.step * np.float32(scale), keys, rank)
-        logits = g.scaled(g("MatMulInteger", q.name, keys, q.zero, k.zero), unit)
-        if q.offset is not None:  # k's offset adds the same to every key, which the softmax ignores
-            logits = g("Add", logits, g("Mul", sums_along(k, keys, -2), q.offset * k.step * np.float32(scale)))
-    else:
-        logits = g("Mul", in_float(q, k, transpose=True), np.float32(scale))
-    weights = g("Softmax", g("Add", logits, use.inputs[3]) if len(use.inputs) > 3 else logits, axis=-1)
-
-    peak = Peak(g("ReduceMax", weights, [-1]), row) if quantized and layer.plan.peak else None
-    p = encode("softmax", weights, peak=peak)
-    v = encode("v", use.inputs[2], p)
-    if isinstance(p, Coded) and isinstance(v, Coded):
-        g.integer_products += 1
-        unit = g.for_each_column(p.step * v.step, v.name, rank)
-        output = g.scaled(g("MatMulInteger", p.name, v.name, p.zero, v.zero), unit)
-        if v.offset is not None:
-            output = g("Add", output, g("Mul", sums_along(p, p.name, -1), p.step * v.offset))
-    else:
-        output = in_float(p, v, transpose=False)
-    return g("Mul", output, peak.name) if peak else output
+def _attention(g: Builder, use: Use, quantized: bool, attributes: dict[str, Any]) -> str:
+    rank, row = attributes.get("rank_and_keys") or attributes["rank_and_row"]
+    lowering = AttentionLowering(g, use.layer, use.codes, quantized, rank)
+    if not use.layer.plan.written_out:
+        return lowering.sdpa(use.inputs, attributes["scale"], row, bool(attributes["hides_rows"]))
+    left, right = use.inputs
+    return lowering.mix(left, right, row, True) if attributes["is_second"] else lowering.logits(left, right, 1, row)
 
 
-def _needed(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    wanted, kept = {OUTPUT}, []
+def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:
+    wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if wanted.intersection(node.output):
             wanted.update(node.input)
@@ -164,10 +136,10 @@ def _needed(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
 
 
 @torch.no_grad()
-def lower(skeleton: onnx.ModelProto, model: nn.Module, quantized: bool = True) -> Lowered:
+def lower(skeleton: Skeleton, model: nn.Module, quantized: bool = True) -> Lowered:
     """With ``quantized`` off, the same graph with float products, to compare against."""
     g, uses = Builder(), []
-    for node in skeleton.graph.node:
+    for node in skeleton.proto.graph.node:
         if node.domain != DOMAIN:
             g.nodes.append(node)
             continue
@@ -176,15 +148,18 @@ def lower(skeleton: onnx.ModelProto, model: nn.Module, quantized: bool = True) -
         layer: Any = model.get_submodule(g.scope)
         uses.append(Use(layer, list(node.input), node.output[0]))
         if isinstance(layer, QAttention):
-            owner = model.get_submodule(g.scope.rpartition(".")[0])
-            if quantized and len(uses) > 1 and uses[-2].layer is getattr(owner, "qkv", None):
-                uses[-1].codes = quantize_together(g, owner, layer, uses[-1].inputs, uses[-2].output)
-            _attention(g, uses[-1], layer, quantized, attributes["scale"], *attributes["rank_and_keys"])
+            described = skeleton.attentions.get(g.scope.rpartition(".")[0])
+            if quantized and described and described.q and len(uses) > 1:
+                source = model.get_submodule(described.q.layer)
+                if uses[-2].layer is source:
+                    uses[-1].codes = quantize_together(g, described, source, layer, uses[-1].inputs, uses[-2].output)
+            _attention(g, uses[-1], quantized, attributes)
         else:
             _weighted(g, uses[-1], layer, quantized, attributes.get("sides", []))
         g.nodes[-1].output[0] = node.output[0]
-    constants = [*skeleton.graph.initializer, *g.constants.values()]
-    graph = helper.make_graph(_needed(g.nodes), "lowvit", skeleton.graph.input, skeleton.graph.output, constants)
+    constants = [*skeleton.proto.graph.initializer, *g.constants.values()]
+    ends = skeleton.proto.graph.input, skeleton.proto.graph.output
+    graph = helper.make_graph(_needed(g.nodes, [output.name for output in ends[1]]), "lowvit", *ends, constants)
     opset = _INT2_OPSET if any(constant.data_type == TensorProto.INT2 for constant in constants) else OPSET
     proto = helper.make_model_gen_version(
         graph,

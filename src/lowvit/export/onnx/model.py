@@ -12,7 +12,7 @@ from lowvit.errors import LowvitError, first_line
 from lowvit.models.card import Card
 
 VERSION = 1
-INPUT, OUTPUT = "images", "logits"
+INPUT = "images"
 MARK = rb"\n\x0elowvit_version\x12"  # that key of the metadata, as protobuf writes it
 
 
@@ -41,7 +41,14 @@ class OnnxModel(nn.Module):
         with files.reading(path, KeyError):
             files.check_version(path, json.loads(stored["lowvit_version"]), VERSION)
             if "preprocessing" in stored:
-                self.card = Card.from_json({key: json.loads(stored[key]) for key in Card.__dataclass_fields__}, path)
+                known = stored.keys() & Card.__dataclass_fields__
+                self.card = Card.from_json({key: json.loads(stored[key]) for key in known}, path)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return torch.from_numpy(self.session.run([OUTPUT], {INPUT: images.detach().cpu().numpy()})[0]).to(images.device)
+    def named_outputs(self, images: Tensor) -> dict[str, Tensor]:
+        names = [output.name for output in self.session.get_outputs()]
+        arrays = self.session.run(names, {INPUT: images.detach().cpu().numpy()})
+        return {name: torch.from_numpy(array).to(images.device) for name, array in zip(names, arrays, strict=True)}
+
+    def forward(self, images: Tensor) -> Tensor | dict[str, Tensor]:
+        found = self.named_outputs(images)
+        return found.popitem()[1] if len(found) == 1 else found

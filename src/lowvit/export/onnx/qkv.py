@@ -7,12 +7,11 @@ import onnx
 from torch import nn
 
 from lowvit.export.onnx.builder import Builder, Coded, grid_arrays
+from lowvit.models.structure.products import Attention
 from lowvit.quant import functional as fn
 from lowvit.quant.attention import QAttention
 
 _LAYOUT = ("Reshape", "Transpose", "Slice", "Split", "Squeeze")
-# The attention classes whose qkv layer is known to give all of q, then k, then v, each head after head.
-_KNOWN = ("timm.layers.attention", "timm.models.swin_transformer")
 
 
 def _layout_chain(name: str, producers: dict[str, onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -21,11 +20,17 @@ def _layout_chain(name: str, producers: dict[str, onnx.NodeProto]) -> list[onnx.
 
 
 def quantize_together(
-    g: Builder, owner: nn.Module, layer: QAttention, inputs: list[str], qkv_output: str
+    g: Builder, described: Attention, source: nn.Module, layer: QAttention, inputs: list[str], qkv_output: str
 ) -> dict[str, Coded]:
     """The codes of q, k and v, or nothing if they are not plain slices of ``qkv_output`` with one range."""
     quantizers = [found for found in map(layer.quantizer, "qkv") if found and found.width is None]
-    if type(owner).__module__ not in _KNOWN or len(quantizers) < 3 or len({q.spec for q in quantizers}) > 1:
+    columns, starts = (
+        len(source.get_parameter("weight")),
+        [rows and rows.start for rows in (described.q, described.k, described.v)],
+    )
+    if starts != [0, described.width, 2 * described.width] or columns != 3 * described.width:
+        return {}
+    if len(quantizers) < 3 or len({q.spec for q in quantizers}) > 1:
         return {}
     if not quantizers[0].spec.signed or quantizers[0].spec.bits > 7:  # int8 must be safe for k and v
         return {}
@@ -34,7 +39,7 @@ def quantize_together(
     if not all(chain and chain[0].input[0] == qkv_output for chain in chains):
         return {}
 
-    spec, columns = quantizers[0].spec, len(owner.get_parameter("qkv.weight"))
+    spec = quantizers[0].spec
     lo, hi = fn.bounds(spec.bits, spec.signed)
     zero, grids = np.int8(0), [grid_arrays(q) for q in quantizers]
     steps, offsets = [grid[0] for grid in grids], [grid[1] for grid in grids if grid[1] is not None]

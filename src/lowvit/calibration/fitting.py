@@ -1,0 +1,198 @@
+"""The loop of calibration. For each part of a model: take its inputs, run the passes, move on."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.calibration.importance import Importance
+from lowvit.calibration.ranges import RangeFit, fit_weight
+from lowvit.calibration.reconstruction import reconstruct
+from lowvit.calibration.replay import Reached, Replay
+from lowvit.calibration.rounding import WeightFit
+from lowvit.console import log, track
+from lowvit.models.structure.deriving import Structure
+from lowvit.quant.blocks import within
+from lowvit.quant.layers import QLinear, Weighted, quantized_weights
+from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers, set_enabled
+from lowvit.quant.running import hooked, output_tensor, outputs
+from lowvit.tasks.task import Task
+
+_RANGE_CHUNKS = 16  # that fit the steps while weights are refitted: one or two numbers need no more
+_LEAST_GAIN = 1e-3  # a weaker branch would need huge weights to correct the stream
+
+
+class BlockStore(Protocol):
+    """Keeps the state dict of each finished part, so that a stopped calibration can continue."""
+
+    def read(self, name: str) -> dict[str, Tensor] | None: ...
+    def write(self, name: str, block: dict[str, Tensor]) -> None: ...
+
+
+def _activation_quantizers(model: nn.Module) -> list[Quantizer]:
+    return [quantizer for quantizer in quantizers(model).values() if not isinstance(quantizer, WeightQuantizer)]
+
+
+def _is_refitted(layer: nn.Module) -> bool:
+    return isinstance(layer, QLinear) and layer.weight_quantizer is not None and not layer.weight_quantizer.spec.binary
+
+
+def _fit_weight_ranges(model: nn.Module, skipped: Callable[[nn.Module], bool] = lambda layer: False) -> None:
+    for layer, quantizer in quantized_weights(model).values():
+        if not skipped(layer):
+            fit_weight(quantizer, layer.weight)
+            quantizer.enabled = True
+
+
+def _fit_activations(
+    part: nn.Module, run: Callable[[int], Any], chunks: int, importance: Importance, until: nn.Module | None = None
+) -> None:
+    """Fit the quantizers that are still off, up to the input of ``until``.
+
+    Each is first fitted to one chunk and switched on, so that those after it see its errors.
+    """
+    waiting = [quantizer for quantizer in _activation_quantizers(part) if not quantizer.enabled]
+    # A layer on the integer path does not call its input quantizer, so watch the layer.
+    watched: dict[nn.Module, Any] = {m: m.input_quantizer for m in part.modules() if isinstance(m, Weighted)}
+    watched = {m: q for m, q in watched.items() if q in waiting} | {q: q for q in waiting}
+    fits: dict[Quantizer, RangeFit] = {}
+    seen: set[Quantizer] = set()  # in this chunk
+
+    def reach(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if (quantizer := watched.get(module)) and quantizer not in seen:
+            seen.add(quantizer)
+            weights = importance.tokens(quantizer, index, args[0]) * importance.channels(quantizer, args[0])
+            fits.setdefault(quantizer, RangeFit(quantizer, chunks)).add(args[0], weights)
+            if not quantizer.enabled:
+                fits[quantizer].fit()
+                quantizer.enabled = True
+        if module is until or len(seen) == len(waiting):
+            raise Reached
+
+    with hooked({*watched, *([until] if until else [])}, before=reach):
+        for index in range(chunks if waiting else 0):
+            seen.clear()
+            run(index)
+            if not fits:
+                break
+    for fit in fits.values() if chunks > 1 else ():
+        fit.fit()
+
+
+@torch.no_grad()
+def fit_ranges(model: nn.Module, chunks: list[Tensor], task: Task) -> None:
+    """Fit the steps of a converted model in one pass, leaving its weights alone."""
+    set_enabled(model, False)
+    importance = Importance(model, chunks, task, dict.fromkeys(_activation_quantizers(model), len(chunks)))
+    _fit_weight_ranges(model)
+    progress = track(chunks, "Calibrating", len(chunks), "batches")
+
+    def run(index: int) -> None:
+        try:
+            outputs(model, next(progress).clone())
+        except Reached:
+            return
+
+    _fit_activations(model, run, len(chunks), importance)
+
+
+class _Refitter:
+    """Steps a converted model and its float ``reference`` through their parts, side by side."""
+
+    def __init__(
+        self, model: nn.Module, reference: nn.Module, structure: Structure, chunks: list[Tensor], task: Task
+    ) -> None:
+        self.model, self.reference, self.structure, self.chunks = model, reference, structure, chunks
+        self.range_chunks = min(len(chunks), _RANGE_CHUNKS)
+        watched: dict[nn.Module, int] = dict.fromkeys(_activation_quantizers(model), self.range_chunks)
+        whole = [*filter(_is_refitted, model.modules()), *map(model.get_submodule, structure.blocks)]
+        self.importance = Importance(model, chunks, task, watched | dict.fromkeys(whole, len(chunks)))
+        self.ours, self.theirs = (Replay(each, structure.parts, chunks) for each in (model, reference))
+
+    def _stream_before(self, layer: str, part: str) -> tuple[str, float] | None:
+        """The norm that reads the stream to which ``layer`` then adds, and the gain with which it does."""
+        branch = self.structure.branches.get(layer)
+        if not branch or not within(branch.norm, part):
+            return None
+        gains = self.reference.state_dict()[branch.scale].unique() if branch.scale else torch.ones(1)
+        return (branch.norm, gains.item()) if len(gains) == 1 and gains.abs() > _LEAST_GAIN else None
+
+    def _watch(self, replay: Replay, index: int, layer: str, norm: str | None, finish: bool = False) -> list[Tensor]:
+        """The float layer's output or our layer's input, and before it the input of ``norm``."""
+        seen: dict[nn.Module, Tensor] = {}
+        target, norms = replay.model.get_submodule(layer), [replay.model.get_submodule(norm)] if norm else []
+
+        def keep(module: nn.Module, args: tuple, output: Tensor | None = None) -> None:
+            seen.setdefault(module, (args[0] if output is None else output).clone())
+            if module is target and not finish:
+                raise Reached
+
+        inputs, results = ([*norms, target], []) if replay is self.ours else (norms, [target])
+        with hooked(inputs, before=keep), hooked(results, after=keep):
+            replay.finish(index) if finish else replay.run(index)
+        return list(seen.values())
+
+    def _refit(self, name: str, is_last: bool) -> None:
+        part = self.structure.parts[self.ours.place]
+        layer: Any = self.model.get_submodule(name)
+        norm, gain = (not part.is_shared and self._stream_before(name, part.name)) or (None, 1.0)
+        fit = WeightFit(layer, sum(map(len, self.chunks)))
+        for index, chunk in enumerate(self.chunks):
+            *our_stream, x = self._watch(self.ours, index, name, norm)
+            wanted = None
+            if not part.is_shared:  # undoing the errors before one use would harm the others
+                *their_stream, wanted = self._watch(self.theirs, index, name, norm, finish=is_last)
+                if norm:  # a branch should also undo the error that the stream already has
+                    wanted += (their_stream[0] - our_stream[0]).reshape(wanted.shape) / gain
+            fit.add(x, wanted, self.importance.tempered(layer, index, x), len(chunk))
+        fit.fit()
+
+    def next_part(self) -> None:
+        self.ours.next_part()
+        self.theirs.next_part()
+
+    def fit_part(self, steps: int, seed: int) -> None:
+        part, module = self.structure.parts[self.ours.place], self.ours.module
+        inside = [p.module for p in self.structure.products if p.kind == "layer" and within(p.module, part.name)]
+        off = {name for name, (_, quantizer) in quantized_weights(self.model).items() if not quantizer.enabled}
+        layers = [name for name in inside if name in off and _is_refitted(self.model.get_submodule(name))]
+        for name in layers:
+            _fit_activations(module, self.ours.run, self.range_chunks, self.importance, self.model.get_submodule(name))
+            self._refit(name, is_last=name == layers[-1])
+        _fit_activations(module, self.ours.run, self.range_chunks, self.importance)
+        if steps and part.name in self.structure.blocks and not part.is_shared:
+            targets = [output_tensor(self.theirs.finish(index)) for index in range(len(self.chunks))]
+            reconstruct(self.ours, targets, self.importance, steps, seed)
+
+
+@torch.no_grad()
+def fit_to_float(
+    model: nn.Module,
+    reference: nn.Module,
+    structure: Structure,
+    chunks: list[Tensor],
+    task: Task,
+    steps: int = 0,
+    seed: int = 0,
+    store: BlockStore | None = None,
+) -> None:
+    """Fit steps and weights so that each layer gives what it does in ``reference``, then train blocks for ``steps``."""
+    set_enabled(model, False)
+    refitter, finished = _Refitter(model, reference, structure, chunks, task), set()
+    _fit_weight_ranges(model, skipped=_is_refitted)
+    for name in dict.fromkeys(part.name for part in structure.parts):
+        if store and (state := store.read(name)) is not None:
+            model.get_submodule(name).load_state_dict(state)
+            set_enabled(model.get_submodule(name), True)
+            finished.add(name)
+    if finished:
+        done = len(finished.intersection(structure.blocks))
+        log.warning("Continuing a calibration that had finished %d of %d blocks.", done, len(structure.blocks))
+    for part in track(structure.parts, "Calibrating", len(structure.parts), "parts"):
+        refitter.next_part()
+        if part.name not in finished:
+            refitter.fit_part(steps, seed)
+            finished.add(part.name)
+            if store:
+                store.write(part.name, model.get_submodule(part.name).state_dict())

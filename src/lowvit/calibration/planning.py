@@ -1,0 +1,137 @@
+"""Decide how each product of a float model is quantized."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from lowvit.errors import LowvitError, some, suggestion
+from lowvit.models.structure.deriving import Structure, structure_of
+from lowvit.models.structure.products import Product
+from lowvit.quant.attention import CHILD, QAttention
+from lowvit.quant.convert import Plan
+from lowvit.quant.edits import BASIS, can_unfuse, edit
+from lowvit.quant.layers import LayerPlan, quantized_layers
+from lowvit.quant.options import QuantOptions
+from lowvit.quant.quantizer import MAX_BITS, Spec
+
+
+class _Planner:
+    def __init__(self, options: QuantOptions) -> None:
+        self.options = options
+        self.overrides = options.overrides()
+        self.unused = {override.pattern for override in self.overrides}
+
+    def bits(self, layer: str, operand: str, in_block: bool = True) -> int | None:
+        side = "w" if operand == "weight" else "a"
+        bits = self.options.wbits if side == "w" else self.options.abits
+        if bits and not in_block:  # small and sensitive
+            bits = MAX_BITS
+        path = f"{layer}.{operand}".split(".")
+        for pattern, widths in self.overrides:
+            if any(fnmatchcase(".".join(path[:depth]), pattern) for depth in range(1, len(path) + 1)):
+                self.unused.discard(pattern)
+                bits = widths.get(side, bits)
+        return bits
+
+    def accepts_in_float(self, module: str) -> bool:
+        """Whether the user left out the products that ``module`` runs itself."""
+        name = f"{module}.products".lstrip(".")
+        return {self.bits(name, operand) for operand in ("input", "weight")} == {None}
+
+    def widths(self, bits: int, product: Product, parts: int, heads: int) -> int:
+        if self.options.learn_widths == "none" or not product.in_block or bits == 1:
+            return 0
+        return parts * (heads if self.options.learn_widths == "head" else 1)
+
+    def activation(self, bits: int, operand: str, product: Product, heads: int = 1, padded: bool = False) -> Spec:
+        options = self.options
+        offsets = options.offsets if options.offsets != "auto" else "gelu" if bits >= 4 else "all"
+        one_sided = operand == "softmax" or product.follows in ("relu", "activation")
+        if operand == "softmax" or padded:  # zero must stay exact for masked keys and for padding
+            offset = False
+        elif operand == "input":
+            offset = one_sided or (offsets != "gelu" and product.role not in ("stem", "between"))
+        else:
+            offset = offsets == "all"
+        if bits == 1:  # sign(x) * s is the codes 0 and 1 with a step of 2s and an offset of -s
+            signed, offset = False, operand != "softmax" and not padded
+        elif padded:
+            signed = product.follows != "relu"
+        else:
+            signed = not (one_sided or (options.act_unsigned and product.in_block))
+        groups = heads if options.attention_steps == "head" else 1
+        return Spec(bits, signed, offset, groups, self.widths(bits, product, 1, heads))
+
+    def attention(self, name: str, product: Product) -> LayerPlan:
+        assert product.attention
+        widths = {operand: self.bits(name, operand, product.in_block) for operand in QAttention.OPERANDS}
+        specs = {op: self.activation(bits, op, product, product.attention.heads) for op, bits in widths.items() if bits}
+        peak = self.options.softmax == "peak" and "softmax" in specs
+        return LayerPlan("attention", product.macs, specs, peak=peak, written_out=product.attention.written_out)
+
+    def _by_token(self, product: Product) -> bool:
+        """Without a norm before it, a layer's tokens differ widely in size."""
+        if product.role == "basis":
+            return product.follows != "norm"
+        uneven = product.role == "projection" or (product.role == "mlp" and product.follows in ("relu", "activation"))
+        return uneven and self.options.input_steps == "token"
+
+    def weighted(self, layer: nn.Module, product: Product) -> LayerPlan:
+        rows, fed = len(layer.get_parameter("weight")), product.attention
+        parts, heads = (rows // fed.width, fed.heads) if fed and rows % fed.width == 0 else (1, 1)
+        specs = {}
+        if bits := self.bits(product.module, "input", product.in_block):
+            padded = isinstance(layer, nn.Conv2d) and layer.padding not in ("valid", (0, 0))
+            specs["input"] = self.activation(bits, "input", product, padded=padded)
+            if self._by_token(product) and isinstance(layer, nn.Linear):
+                specs["input"] = replace(specs["input"], signed=False, offset=True, by_token=True)
+        if bits := self.bits(product.module, "weight", product.in_block):
+            groups = {"row": rows, "head": parts * heads, "tensor": parts}[self.options.weight_steps]
+            specs["weight"] = Spec(bits, groups=groups, widths=self.widths(bits, product, parts, heads))
+        return LayerPlan(product.role, product.macs, specs, parts)
+
+
+def unfuse(model: nn.Module, options: QuantOptions) -> None:
+    """Take apart each module that hides its products, unless the user accepts those in float."""
+    if quantized_layers(model):
+        raise LowvitError("The model is already quantized. Quantize a float copy of it.")
+    for name, module in list(model.named_modules()):
+        if can_unfuse(module) and not _Planner(options).accepts_in_float(name):
+            edit(module, "unfuse")
+
+
+def plan_for(model: nn.Module, structure: Structure, options: QuantOptions, may_gain_bases: bool = False) -> Plan:
+    """Plan every matrix product, or fail naming those out of reach."""
+    if not structure.products:
+        raise LowvitError("The model runs no matrix product, so there is nothing to quantize.")
+    planner, plan, missed = _Planner(options), {}, []
+    for product in structure.products:
+        name, module = product.module, model.get_submodule(product.module)
+        if product.kind == "layer":
+            plan[name] = planner.weighted(module, product)
+        elif product.kind == "attention":
+            child = f"{name}.{CHILD}".lstrip(".")
+            attention = planner.attention(child, product)
+            if not (attention.written_out and planner.accepts_in_float(name)):
+                plan[child] = attention
+        elif not planner.accepts_in_float(name) and product.kind == "other":
+            missed.append((name, type(module).__name__))
+    if missed:
+        example = f"{missed[0][0]}.products".lstrip(".")
+        raise LowvitError(
+            f"Matrix products in {some(f'{name or kind} ({kind})' for name, kind in missed)} would stay float: they "
+            "are neither nn.Linear, nn.Conv2d nor attention. Choose another model, or accept each with --exclude, "
+            f"such as '{example}'."
+        )
+    for pattern in sorted(pattern for pattern in planner.unused if not (may_gain_bases and BASIS in pattern)):
+        raise LowvitError(
+            f"The pattern {pattern!r} matches no layer.{suggestion(pattern, plan)} Layers have names like {some(plan)}."
+        )
+    return plan
+
+
+def make_plan(model: nn.Module, images: Tensor, options: QuantOptions) -> Plan:
+    """The plan for ``model`` without rotations. It unfuses the model."""
+    unfuse(model, options)
+    return plan_for(model, structure_of(model, images), options, may_gain_bases=True)

@@ -1,0 +1,109 @@
+"""Step a model through its parts, for many chunks of images, holding only the activations between two parts."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.models.structure.parts import Part
+from lowvit.quant.running import outputs
+from lowvit.quant.torch_private import tree_map_only
+
+
+class Reached(Exception):
+    """Ends a forward pass that has produced what was wanted."""
+
+
+def _copied(value: Any) -> Any:
+    return tree_map_only(Tensor, torch.clone, value)  # a model may change its tensors in place
+
+
+def _hollow(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta") if t.is_floating_point() else t, value)
+
+
+class Replay:
+    """A part's inputs come from the model's own forward pass, in which finished parts only hand back their outputs.
+
+    An output that no later part reads is kept as shapes alone, and comes back as zeros.
+    """
+
+    def __init__(self, model: nn.Module, parts: list[Part], chunks: list[Tensor]) -> None:
+        self.model, self.parts, self.chunks = model, parts, chunks
+        self.place = -1  # of the current part
+        self._inputs: list[Any] = []
+        self._results: list[dict[int, Any]] = [{} for _ in chunks]  # by the place of the part
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model.get_submodule(self.parts[self.place].name)
+
+    @contextmanager
+    def _answering(self, answer: Callable) -> Iterator[None]:
+        """Have ``answer`` stand in for each part up to the current one."""
+        places: dict[nn.Module, deque[int]] = {}
+        for place, part in enumerate(self.parts[: self.place + 1]):
+            places.setdefault(self.model.get_submodule(part.name), deque()).append(place)
+
+        def stand_in(forward: Callable, waiting: deque[int], *args: Any, **kwargs: Any) -> Any:
+            return answer(waiting.popleft(), forward, args, kwargs)
+
+        own = {module: vars(module).get("forward") for module in places}
+        for module, waiting in places.items():
+            vars(module)["forward"] = partial(stand_in, module.forward, waiting)
+        try:
+            yield
+        finally:
+            for module, forward in own.items():
+                del vars(module)["forward"]
+                vars(module).update({"forward": forward} if forward else {})
+
+    def _capture(self, index: int) -> tuple[tuple, dict]:
+        chunk, results, found = self.chunks[index], self._results[index], []
+
+        def filled(tensor: Tensor) -> Tensor:
+            return torch.zeros_like(tensor, device=chunk.device) if tensor.is_meta else tensor.clone()
+
+        def answer(place: int, forward: Callable, args: tuple, kwargs: dict) -> Any:
+            if place == self.place:
+                found.append((args, kwargs))
+                raise Reached
+            if self.parts[place].needed_until is None:
+                return forward(*args, **kwargs)
+            return tree_map_only(Tensor, filled, results[place])
+
+        with self._answering(answer), suppress(Reached):
+            outputs(self.model, chunk.clone())
+        for place in results:
+            if (self.parts[place].needed_until or 0) <= self.place:
+                results[place] = _hollow(results[place])
+        return found[0]
+
+    def next_part(self) -> None:
+        """Finish the current part, and take the inputs of the next."""
+        if self.place >= 0:
+            for index in range(len(self.chunks)):
+                self.finish(index)
+        self.place += 1
+        is_whole = not self.parts[self.place].name
+        self._inputs = [((chunk,), {}) if is_whole else self._capture(i) for i, chunk in enumerate(self.chunks)]
+
+    def run(self, index: int) -> Any:
+        """The current part's output for one chunk, or None if a hook raises ``Reached``."""
+        args, kwargs = _copied(self._inputs[index])
+        with suppress(Reached):
+            if not self.parts[self.place].name:
+                return outputs(self.model, *args)
+            return self.module(*args, **kwargs)
+        return None
+
+    def finish(self, index: int) -> Any:
+        """Run the current part for the last time on one chunk, whose inputs are then let go."""
+        results = self._results[index]
+        if self.place not in results:
+            results[self.place], self._inputs[index] = self.run(index), None
+        return results[self.place]

@@ -1,0 +1,40 @@
+"""Resize uint8 images (height, width, 3) as a model's preprocessing says."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lowvit.models.card import Preprocessing
+
+
+def _packed(pixels: np.ndarray) -> Tensor:
+    """(1, 3, height, width) in channels-last memory, which torch's vectorised uint8 paths take."""
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+
+
+def _pixels(packed: Tensor) -> np.ndarray:
+    return packed[0].permute(1, 2, 0).numpy()
+
+
+def resize(pixels: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
+    if pixels.shape[:2] == size:
+        return pixels
+    return _pixels(F.interpolate(_packed(pixels), size, mode=mode, antialias=True))
+
+
+def mirror(pixels: np.ndarray) -> np.ndarray:
+    return _pixels(_packed(pixels).flip(3))  # several times faster than in numpy
+
+
+def centre(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """The view that a model is evaluated on."""
+    (height, width), (rows, columns) = preprocessing.size, pixels.shape[:2]
+    target = [max(math.floor(side / preprocessing.crop_pct + 1e-6), side) for side in (height, width)]
+    if preprocessing.crop_mode == "center":
+        target = [max(target[0], target[1] * rows // columns), max(target[1], target[0] * columns // rows)]
+    whole = round if preprocessing.crop_rounding == "even" else int
+    top, left = whole((target[0] - height) / 2), whole((target[1] - width) / 2)
+    return resize(pixels, (target[0], target[1]), preprocessing.interpolation)[top : top + height, left : left + width]

@@ -1,0 +1,131 @@
+"""A transformers image processor as ``Preprocessing``, checked against the pixels that the processor itself gives."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from lowvit.console import log
+from lowvit.errors import LowvitError, first_line
+from lowvit.models.card import MAX_SIDE, Normalize, Preprocessing
+from lowvit.models.pixels import centre
+
+_FILES = ("preprocessor_config.json", "processor_config.json")
+_FILTERS = {2: "bilinear", 3: "bicubic"}
+_TOLERANCE = 3  # grey levels: two libraries round their filters differently
+# Where the class of a family's processor has other defaults than its published models.
+_IMAGENET = {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
+_USUAL: dict[str, Any] = {
+    "dinov2": _IMAGENET,
+    "dinov2_with_registers": _IMAGENET,
+    "swin": _IMAGENET,
+    "swinv2": _IMAGENET,
+}
+
+
+def pair(size: Any) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _of_values(processor: Any, size: tuple[int, int]) -> Preprocessing:
+    """The whole image at ``size``. Another rescaling than by 1/255 moves into the mean and the std."""
+    levels = 1 / processor.rescale_factor if processor.do_rescale else 1
+    share = 1.0 if abs(levels - 255) < 1e-3 else levels / 255
+    given = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    mean, std = (tuple(v * share for v in (x if isinstance(x, list | tuple) else [x] * 3)) for x in given)
+    interpolation = _FILTERS.get(processor.resample, f"PIL filter {processor.resample}")
+    return Preprocessing(size, mean, std, interpolation, crop_mode="squash", crop_rounding="down")
+
+
+def _photo(height: int, width: int) -> np.ndarray:
+    """Blurred noise, in which a shift by one pixel shows."""
+    coarse = np.random.default_rng(0).integers(40, 216, (height // 4 + 2, width // 4 + 2, 3), dtype=np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def _candidates(processor: Any, whole: Preprocessing, modes: list[str]) -> Iterator[Preprocessing]:
+    resized = processor.size.get("shortest_edge") or processor.size.get("height") or whole.size[0]
+    shares = [min(whole.size[0] / resized, 1.0), getattr(processor, "crop_pct", None) or 1.0, 0.875]
+    for share, mode in product(shares, modes):
+        yield replace(whole, crop_pct=share, crop_mode=mode)
+
+
+def _converted(processor: Any, source: Path, side: int | None, classifies: bool) -> Preprocessing:
+    def pixels(photo: np.ndarray) -> torch.Tensor:
+        return processor(Image.fromarray(photo), return_tensors="pt")["pixel_values"]
+
+    def matches(candidate: Preprocessing, photo: np.ndarray) -> bool:
+        normalize = Normalize(candidate)
+        found = normalize(torch.tensor(centre(photo, candidate))[None])
+        return bool(((found - pixels(photo)) / normalize.scale).abs().max() <= _TOLERANCE)
+
+    if not processor.do_resize:
+        if not side:
+            raise LowvitError(
+                f"The processor in {source} does not resize, and a lowvit model takes one size. Give --img-size, or "
+                "set do_resize and size in its preprocessor_config.json."
+            )
+        return _of_values(processor, (side, side))
+    sides = [n for size in (processor.size, processor.crop_size) if size for n in dict(size).values() if n]
+    if not all(1 <= n <= MAX_SIDE for n in sides):
+        raise LowvitError(f"The processor in {source} asks for {sides} pixels. lowvit takes sides of 1 to {MAX_SIDE}.")
+    short = min(sides) + 7
+    square, wide = _photo(short, short), _photo(short, short * 3 // 2)
+    whole = _of_values(processor, pair(pixels(square).shape[2:]))
+    photos, modes = [square, wide, _photo(short + 9, short)], ["squash", "center"]
+    if pixels(wide).shape[2:] != whole.size:
+        photos, modes = [square], modes[1:] if classifies else modes[:1]
+        log.warning(
+            "The processor of this model keeps each image's shape, but a lowvit model takes one size, so images are "
+            "%s to %d x %d. --img-size sets another.",
+            "cropped" if classifies else "stretched",
+            *(pair(side) if side else whole.size),
+        )
+    for candidate in _candidates(processor, whole, modes):
+        if all(matches(candidate, photo) for photo in photos):
+            return replace(candidate, size=pair(side)) if side else candidate
+    raise LowvitError(
+        f"The {type(processor).__name__} in {source} does more than resize, take the centre and normalise, so lowvit "
+        "cannot give its pixels. Turn the rest off in its preprocessor_config.json, or use lowvit.quantize from Python."
+    )
+
+
+def _usual(config: Any, source: object, size: tuple[int, int] | None) -> Preprocessing:
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+    from transformers.models.vit import ViTImageProcessor
+
+    kinds: Any = IMAGE_PROCESSOR_MAPPING.get(type(config), None) or {}
+    processor = (kinds.get("torchvision") or ViTImageProcessor)(**_USUAL.get(config.model_type, {}))
+    size = size or pair(getattr(config, "image_size", None) or min(dict(processor.size).values()))
+    guess = _of_values(processor, size)
+    log.warning(
+        "%s has no preprocessor_config.json, so this is a guess: images are stretched to %d x %d, with mean %s and "
+        "std %s.",
+        *(source, *size, guess.mean, guess.std),
+    )
+    return guess
+
+
+def preprocessing_in(
+    folder: Path | None, model: Any, side: int | None, size: tuple[int, int] | None = None
+) -> Preprocessing:
+    """``side`` replaces the size of any processor. ``size`` is for when there is none."""
+    from transformers import AutoImageProcessor
+
+    if folder is None or not any((folder / name).exists() for name in _FILES):
+        return _usual(model.config, folder or "The model", pair(side) if side else size)
+    try:
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        return _converted(processor, folder, side, "Classification" in type(model).__name__)
+    except LowvitError:
+        raise
+    except Exception as error:  # a processor does not check its settings, and may fail on them in any way
+        raise LowvitError(
+            f"The image processor in {folder} does not work: {first_line(error)}. Restore or download its file."
+        ) from error

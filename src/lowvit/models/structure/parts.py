@@ -1,0 +1,62 @@
+"""Cut a forward pass into parts that can be run on their own, one after another."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from lowvit.models.structure.products import PRODUCT_OPS
+from lowvit.models.structure.trace import Call, Node
+
+_MOST_LINEAR_LAYERS = 8  # in a part that is not a block. Calibration runs a part again for each of them.
+
+
+@dataclass(frozen=True)
+class Part:
+    """One call of a block, or of another module with products, such as the stem."""
+
+    name: str
+    is_shared: bool  # whether the module is called more than once
+    needed_until: int | None
+    """The index of the last part that reads its output, or its own. None if it hands on more than its output."""
+
+
+def _multiplies(nodes: list[Node]) -> bool:
+    return any(node.op in PRODUCT_OPS for node in nodes)
+
+
+def _cut(call: Call, blocks: list[str]) -> Iterator[Call]:
+    inside = list(call.walk())
+    is_large = sum(isinstance(inner.module, nn.Linear) for inner in inside) > _MOST_LINEAR_LAYERS
+    divides = call.name not in blocks and (is_large or any(inner.name in blocks for inner in inside))
+    if divides and not any(node.op in ("sdpa", "matmul") for node in call.nodes):
+        for child in call.children:
+            yield from _cut(child, blocks)
+    elif any(_multiplies(inner.nodes) for inner in inside):
+        yield call
+
+
+def find_parts(root: Call, nodes: list[Node], blocks: list[str]) -> list[Part]:
+    calls = list(_cut(root, blocks))
+    owner = {node: i for i, call in enumerate(calls) for inner in call.walk() for node in inner.nodes}
+    leaking = {
+        index
+        for node, index in owner.items()
+        if node not in calls[index].outputs and any(owner.get(user) != index for user in node.users)
+    }
+    returned_by: dict[Node, set[int]] = {}
+    for index, call in enumerate(calls):
+        for node in call.outputs:
+            returned_by.setdefault(node, set()).add(index)
+    needs: dict[Node, set[int]] = {}  # the parts whose outputs it takes to compute a node again
+    until = list(range(len(calls)))
+    for node in nodes:
+        read = set().union(*(needs.get(source, ()) for source in node.inputs))
+        if node in owner:
+            for index in read:
+                until[index] = max(until[index], owner[node])
+        is_skipped = node in owner and owner[node] not in leaking
+        needs[node] = (set() if is_skipped else read) | returned_by.get(node, set())
+    uses = Counter(call.name for call in root.walk())
+    return [Part(call.name, uses[call.name] > 1, None if i in leaking else until[i]) for i, call in enumerate(calls)]

@@ -1,0 +1,1 @@
+"""What a model's outputs mean: its loss, its scores, and how a prediction is shown."""

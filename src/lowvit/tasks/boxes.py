@@ -1,0 +1,60 @@
+"""Detectors such as DETR and YOLOS, whose queries each give a class and a box."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_convert, box_iou
+
+from lowvit.models.card import Card
+from lowvit.quant.running import LOGITS, Outputs
+from lowvit.tasks.features import Features
+from lowvit.tasks.task import Column, Measures, Score, mean
+
+BOXES = "pred_boxes"
+_CONFIDENT, _FOUND, _SAME_BOX = 0.9, 0.5, 0.9  # two probabilities, and an IoU
+
+
+def detections(outputs: Outputs, image: int, least: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Probabilities, classes and corners, as shares of the image's sides. The last logit stands for no object."""
+    probabilities, classes = outputs[LOGITS][image].float().softmax(1)[:, :-1].max(1)
+    kept = probabilities >= least
+    return probabilities[kept], classes[kept], box_convert(outputs[BOXES][image].float()[kept], "cxcywh", "xyxy")
+
+
+class Boxes(Features):
+    name = "boxes"
+    columns: ClassVar = {
+        "boxes_found": Column("Boxes found", 2, "%"),
+        "boxes": Column("Boxes", 0),
+        "loss": Column("Loss", 4),
+    }
+    prediction_columns = ("Class", "Probability", "Left, top, right, bottom")
+
+    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
+        assert wanted is not None
+        counts, on_cpu = [], [{name: x[name].cpu() for name in (LOGITS, BOXES)} for x in (found, wanted)]
+        for image in range(len(found[BOXES])):
+            _, our_classes, ours = detections(on_cpu[0], image, _FOUND)
+            _, their_classes, theirs = detections(on_cpu[1], image, _CONFIDENT)
+            matches = (box_iou(theirs, ours) >= _SAME_BOX) & (their_classes[:, None] == our_classes)
+            counts.append([int(matches.any(1).sum()), len(theirs)])
+        return {"counts": torch.tensor(counts), "loss": self.divergence(found, wanted)}
+
+    def score(self, measures: Measures, card: Card) -> Score:
+        matched, boxes = measures["counts"].sum(0).tolist()
+        return {
+            "boxes_found": 100 * matched / boxes if boxes else 100.0,
+            "boxes": boxes,
+            "loss": mean(measures["loss"]),
+        }
+
+    def predict(self, found: Outputs, card: Card, top: int | None) -> dict[str, Any]:
+        rows = sorted(zip(*(part.tolist() for part in detections(found, 0, _FOUND)), strict=True), reverse=True)
+        return {"predictions": [{"class": card.classes[c], "probability": p, "box": box} for p, c, box in rows[:top]]}
+
+    def prediction_rows(self, entry: dict[str, Any]) -> list[tuple[str, ...]]:
+        return [
+            (found["class"], f"{found['probability']:.1%}", " ".join(f"{side:.3f}" for side in found["box"]))
+            for found in entry["predictions"]
+        ] or [("nothing", "", "")]

@@ -1,0 +1,92 @@
+"""Classifiers, whose logits choose one class, or say yes or no to each."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lowvit.models.card import Card
+from lowvit.quant.running import LOGITS, Outputs
+from lowvit.tasks.task import Column, Measures, Score, Task, mean, noise_like
+
+_SOFTENING = 1.5  # so that images which the model is sure of still count
+
+
+class Classes(Task):
+    name = "classes"
+    columns: ClassVar = {
+        "top1": Column("Top-1", 2, "%"),
+        "top5": Column("Top-5", 2, "%"),
+        "loss": Column("Loss", 4),
+        "kl": Column("KL", 4),
+        "agreement": Column("Agreement", 2, "%"),
+    }
+    prediction_columns = ("Class", "Probability")
+    divergence_title = "KL divergence"
+    reads_labels = True
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """For each image. ``targets`` are class numbers or probabilities."""
+        return F.cross_entropy(logits, targets, reduction="none")
+
+    def loss_on(self, found: Outputs, targets: Tensor, temperature: float) -> Tensor:
+        return self.cross_entropy(found[LOGITS].float() / temperature, targets).mean() * temperature**2
+
+    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
+        return self.loss_on(found, self.probabilities(wanted[LOGITS].float() / temperature), temperature)
+
+    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
+        theirs = wanted[LOGITS].double()
+        targets = self.probabilities(theirs)
+        return (self.cross_entropy(found[LOGITS].double(), targets) - self.cross_entropy(theirs, targets)).clamp_min(0)
+
+    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
+        probabilities = self.probabilities(found[LOGITS] / _SOFTENING)
+        noise = noise_like(probabilities, generator) * probabilities.sqrt()
+        return {LOGITS: noise - probabilities * noise.sum(1, keepdim=True)}
+
+    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
+        """Without labels, the top class of ``wanted`` stands in."""
+        logits, compared = found[LOGITS].float(), {}
+        if wanted is not None:
+            chosen = wanted[LOGITS].argmax(1)
+            compared = {"kl": self.divergence(found, wanted), "agreement": 100.0 * (logits.argmax(1) == chosen)}
+            labels = chosen if labels is None else labels
+        assert labels is not None
+        hits = 100.0 * (logits.topk(min(5, logits.shape[1])).indices == labels[:, None])
+        loss = self.cross_entropy(logits, labels).clamp_max(1e4)
+        return {"top1": hits[:, 0], "top5": hits.sum(1), "loss": loss, **compared, "label": labels}
+
+    def score(self, measures: Measures, card: Card) -> Score:
+        labels, count = measures["label"], len(card.classes)
+        totals = zip(*(labels.bincount(w, count).tolist() for w in (measures["top1"].double(), None)), strict=True)
+        means = {name: mean(values) for name, values in measures.items() if name != "label"}
+        return means | {"class_top1": [round(hits / seen, 2) if seen else None for hits, seen in totals]}
+
+    def predict(self, found: Outputs, card: Card, top: int | None) -> dict[str, Any]:
+        best = self.probabilities(found[LOGITS])[0].topk(min(top or 5, len(card.classes)))
+        pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        return {"predictions": [{"class": card.classes[index], "probability": p} for index, p in pairs]}
+
+    def prediction_rows(self, entry: dict[str, Any]) -> list[tuple[str, ...]]:
+        return [(found["class"], f"{found['probability']:.1%}") for found in entry["predictions"]]
+
+
+class IndependentLabels(Classes):
+    name = "labels"
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if targets.ndim == 1:
+            targets = torch.zeros_like(logits).scatter_(1, targets[:, None], 1)
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+
+    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
+        probabilities = self.probabilities(found[LOGITS] / _SOFTENING)
+        return {LOGITS: noise_like(probabilities, generator) * (probabilities * (1 - probabilities)).sqrt()}

@@ -7,11 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, images
+import torch
+import transformers as hf
+from families import MLP, SIDE, TEXT, save_family, shaken
+from helpers import cli, images, summary, tiny
 
 import lowvit
 from lowvit.cli import demo
 from lowvit.cli.main import run
+from lowvit.export.exporters import EXPORTERS
+from lowvit.models.huggingface import VISION_TOWERS
+from lowvit.tasks.table import TASKS
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md", "docs/resuming.md"]
@@ -30,14 +36,39 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
         shutil.copytree(quantized_run, "run")
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("lowvit ")]
+    lowvit.save(tiny(classes=()), "tiny-encoder")
+    stand_ins = {"google": model_file, "facebook": "tiny-encoder"}
     for command in commands:
-        run([str(model_file) if word.startswith(("google/", "facebook/")) else word for word in command])
+        run([str(stand_ins.get(word.partition("/")[0], word)) for word in command])
     assert capsys.readouterr().out or page == "docs/python.md"
     monkeypatch.setattr(lowvit, "compile", lambda model: model)  # tested on its own
     for snippet in blocks(page, "python"):
         exec(snippet.replace("google/vit-base-patch16-224", str(model_file)), {"batches": [images()]})
     if page == "docs/export.md":
         assert capsys.readouterr().out.strip() == "red"
+
+
+def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_run, capsys):
+    for table, key in (VISION_TOWERS, "BlipModel"), (TASKS, "pixels"), (EXPORTERS, "codes"):
+        monkeypatch.setitem(table, key, None)  # so that it is taken out afterwards
+    for snippet in blocks("docs/extending.md", "python"):
+        exec(snippet, {})
+
+    blip = shaken(hf.BlipModel(hf.BlipConfig(text_config=TEXT, vision_config=MLP)))
+    blip.save_pretrained(tmp_path / "blip")
+    run = train("--wbits 8 --abits 8 --epochs 0", model=tmp_path / "blip", out="tower")
+    found, expected = (m(images(2, SIDE)) for m in (lowvit.load(run / "float.safetensors"), blip.vision_model))
+    torch.testing.assert_close(dict(found), dict(expected), atol=1e-4, rtol=0)
+    assert summary(run)["scores"]["last"]["cosine"] > 0.99
+
+    save_family("segformer", tmp_path / "segformer")
+    monkeypatch.setattr("lowvit.models.transformers_models.task_name", lambda model: "pixels")
+    run = train("--wbits 8 --abits 8", model=tmp_path / "segformer")
+    assert summary(run)["scores"]["last"]["same_pixels"] > 90 and "Same pixels" in capsys.readouterr().out
+
+    for _ in range(2):
+        cli("export", quantized_run, "--out", tmp_path / "m.npz")
+    assert np.load(tmp_path / "m.npz")["blocks.0.mlp.fc1"].max() == 3
 
 
 def test_links_lead_somewhere():

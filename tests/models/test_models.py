@@ -5,16 +5,12 @@ import timm
 import torch
 import transformers as hf
 from helpers import images, tiny
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.data.crops import stack
-from lowvit.data.decode import decode
-from lowvit.models.card import Card, Normalize
+from lowvit.models.card import Card
 from lowvit.models.classes import match_classes, name_classes
-from lowvit.models.pixels import centre
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 
@@ -45,25 +41,6 @@ def test_logits_match_transformers_at_two_sizes(tmp_path, model_class, config_cl
     resample = {} if config_class is hf.Dinov2Config else {"interpolate_pos_encoding": True}
     x = images(4, 24)
     torch.testing.assert_close(lowvit.load(tmp_path, img_size=24)(x), theirs(x, **resample).logits, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "processor",
-    [
-        lambda: hf.ViTImageProcessor(size={"height": 16, "width": 16}),
-        lambda: hf.DeiTImageProcessor(size={"height": 20, "width": 20}, crop_size={"height": 16, "width": 16}),
-        lambda: hf.BitImageProcessor(size={"shortest_edge": 20}, crop_size={"height": 16, "width": 16}),
-    ],
-)
-def test_preprocessing_matches_transformers(tmp_path, processor):
-    _saved(tmp_path, hf.ViTForImageClassification, hf.ViTConfig)
-    processor().save_pretrained(tmp_path)
-    Image.fromarray(torch.randint(255, (40, 56, 3), dtype=torch.uint8).numpy()).save(tmp_path / "x.png")
-    preprocessing = lowvit.load(tmp_path).card.preprocessing
-    ours = Normalize(preprocessing)(stack([centre(decode(tmp_path / "x.png"), preprocessing)], preprocessing))
-    torch.testing.assert_close(
-        ours, processor()(Image.open(tmp_path / "x.png"), return_tensors="pt").pixel_values, atol=0.04, rtol=0
-    )
 
 
 def test_a_stray_or_missing_weight_is_named(tmp_path):

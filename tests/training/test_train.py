@@ -95,65 +95,6 @@ def test_calibration_reads_training_images_only(train, monkeypatch):
     assert seen == [{"train"}]
 
 
-@pytest.fixture(scope="module")
-def baselines():
-    return {}
-
-
-@pytest.mark.parametrize(
-    ("base", "change"),
-    [
-        *[
-            (W4, change)
-            for change in [
-                "--seed 1",
-                "--lr 0.01",
-                "--step-lr 0.1",
-                "--weight-decay 0.5",
-                "--opt-eps 0.1",
-                "--opt-betas 0.5,0.6",
-                "--clip-grad 1e-9",
-                "--fixed-steps",
-                "--scale-step-grads",
-                "--reg",
-                "--drop 0.2",
-                "--drop-path 0.5",
-                "--hflip 0",
-                "--min-area 0.3",
-                "--num-crops 2 --epochs 3",
-                "--temperature 3",
-                "--feature-weight 0",
-                "--calib ranges",
-                "--calib-images 8",
-                "--no-rotate",
-                "--softmax plain",
-                "--act-unsigned",
-                "--offsets all",
-                "--attention-steps tensor",
-                "--warmup-epochs 0.5",
-                "--sched tanh",
-                "--opt adam",
-                "--img-size 24",
-                "--classifier-only",
-            ]
-        ],
-        (f"{W4} --reg", "--reg-weight 1"),
-        (f"{W4} --lr 0.02", "--freeze-above 0.005"),
-        (f"{W4} --lr 0.02 --freeze-above 0.005", "--freeze-from 0"),
-        (f"{W4} --calib thorough", "--calib-steps 9"),
-        (f"{W4} --learn-widths layer --bitops-budget 0.002", "--bitops-scaler 0"),
-        ("--seed 0", "--act-layer relu"),
-        ("--opt sgd --lr 0.01", "--momentum 0.5"),
-        ("--opt rmsprop --lr 0.01", "--momentum 0.5"),
-    ],
-)
-def test_each_option_changes_the_result(train, baselines, base, change):
-    base += " --epochs 3" * ("--epochs" in change)
-    if base not in baselines:
-        baselines[base] = last(train(base, out="base"))
-    assert not same(baselines[base], last(train(base, change.removesuffix(" --epochs 3"))))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

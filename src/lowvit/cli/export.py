@@ -56,4 +56,10 @@ def command(
     result = exporter.write(loaded, card_of(loaded), out)
     rows = [("float", result.float_bytes, result.float_seconds), (out, result.bytes, result.seconds)]
     columns = ["Model", "MB", f"ms an image, in {exporter.runtime}"]
-    print_table(columns, [(name, f"{size / 1e6:.2f}", f"{1e3 * seconds:.2f}") for name, size, seconds in rows])
+    print_table(
+        columns,
+        [
+            (name, f"{size / 1e6:.2f}", "" if seconds is None else f"{1e3 * seconds:.2f}")
+            for name, size, seconds in rows
+        ],
+    )

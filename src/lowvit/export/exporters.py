@@ -37,8 +37,8 @@ class Comparison:
 
     bytes: int
     float_bytes: int
-    seconds: float  # for one image
-    float_seconds: float
+    seconds: float | None = None  # for one image, if the file can be run here
+    float_seconds: float | None = None
 
 
 @dataclass(frozen=True)

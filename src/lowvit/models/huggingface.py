@@ -1,9 +1,10 @@
 """Open a timm or transformers folder, and fetch one from the hub."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -24,15 +25,31 @@ _SETTINGS = ["*config.json", "*.index.json"]
 _UNREAD = ("mask_token", "pooler.dense.", "num_batches_tracked", "position_ids")  # no output depends on these
 
 
-def _clip_tower(config: Any) -> tuple[str, Any]:
+class Tower(NamedTuple):
+    """The vision model in a checkpoint that holds more."""
+
+    kind: str
+    config: Any
+    prefix: str = ""  # that its keys have in the checkpoint, unless transformers knows it
+
+
+def _base_class(family: str) -> str:
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    return MODEL_MAPPING_NAMES.get(family, family)
+
+
+def _clip_tower(config: Any) -> Tower:
     config.vision_config.projection_dim = config.projection_dim
-    return "CLIPVisionModelWithProjection", config.vision_config
+    return Tower("CLIPVisionModelWithProjection", config.vision_config)
 
 
-# For a checkpoint that holds more than a vision model: the class and the config of that model.
-VISION_TOWERS: dict[str, Callable[[Any], tuple[str, Any]]] = {
+VISION_TOWERS: dict[str, Callable[[Any], Tower]] = {
     "CLIPModel": _clip_tower,
-    "SiglipModel": lambda config: ("SiglipVisionModel", config.vision_config),
+    "SiglipModel": lambda config: Tower("SiglipVisionModel", config.vision_config),
+    "VisionEncoderDecoderModel": lambda config: Tower(
+        _base_class(config.encoder.model_type), config.encoder, "encoder."
+    ),
 }
 
 
@@ -49,7 +66,7 @@ def _class_and_config(folder: Path, settings: dict[str, Any]) -> tuple[str, Any]
         what = "a quantized" if family in CONFIG_MAPPING else "a kind of model that transformers lacks, the"
         raise LowvitError(f"{folder} holds {what} {family}. Give a float model that transformers knows.")
     classifiers = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES if "id2label" in settings else {}
-    usual = classifiers.get(family) or modeling_auto.MODEL_MAPPING_NAMES.get(family, family)
+    usual = classifiers.get(family) or _base_class(family)
     name = (settings.get("architectures") or ([usual] if isinstance(usual, str) else usual))[0]
     if "id2label" in settings:  # transformers takes only text
         settings = settings | {
@@ -63,15 +80,21 @@ def _read(folder: Path, settings: dict[str, Any]) -> Any:
     """The model as transformers loads it. Any weight that it would leave random or unused is an error."""
     check_size(nn.Module, settings, 0, folder)  # the numbers alone, before a config builds lists from them
     name, config = _class_and_config(folder, settings)
+    prefix = ""
     if is_tower := name in VISION_TOWERS:
-        name, config = VISION_TOWERS[name](config)
+        name, config, prefix = VISION_TOWERS[name](config)
         log.warning("Taking the vision tower, as %s.", name)
     kind = transformers_models.model_class(name)
     if kind.main_input_name != "pixel_values":
         raise LowvitError(f"{folder} holds a {name}, which takes more than images. Save its vision model alone.")
     check_size(lambda: kind(config), {}, _stored_bytes(folder), folder)
     model, report = kind.from_pretrained(
-        folder, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        folder,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        key_mapping={f"^{re.escape(prefix)}": ""} if prefix else None,
     )
     if any(key.startswith("pooler.") for key in report["missing_keys"]):  # saved with add_pooling_layer=False
         model.pooler = None

@@ -87,6 +87,8 @@ class _Shadow:
         return fn.from_codes(found, grid)
 
     def before(self, layer: nn.Module, args: tuple) -> tuple:
+        if not self.waiting[layer]:
+            raise failed(f"{self.names[layer]} is in the graph less often than the model calls it")
         self.use = self.waiting[layer].popleft()
         operands: tuple[str, ...] = ("q", "k", "v") if isinstance(layer, QAttention) else ("input",)
         if isinstance(layer, QWrittenAttention):
@@ -108,7 +110,8 @@ class _Shadow:
 @torch.no_grad()
 def check_layers(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
     shadow = _Shadow(model, lowered, images)
-    softmaxes = [q for layer in shadow.names if (q := getattr(layer, "softmax_quantizer", None))]
-    with hooked(shadow.names, shadow.before, shadow.after), hooked(softmaxes, after=shadow.after_softmax):
+    layers = list(shadow.waiting)  # without any that no output depends on
+    softmaxes = [q for layer in layers if (q := getattr(layer, "softmax_quantizer", None))]
+    with hooked(layers, shadow.before, shadow.after), hooked(softmaxes, after=shadow.after_softmax):
         for name, output in outputs(model, images).items():
             shadow.adopt(output, name, f"the output {name}")

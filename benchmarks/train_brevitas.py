@@ -43,7 +43,7 @@ def main():
     teacher, data = lowvit.load(args.model).to(devices.current()), DataOptions(args.data)
     preprocessing, batch = teacher.card.preprocessing, defaults.batch_size(teacher, 1)
     training, validation = (relabel(images, teacher.card) for images in open_splits(data))
-    count = CalibrationOptions().images(QuantOptions(args.bits, args.bits), math.prod(preprocessing.size))
+    count = CalibrationOptions().images(QuantOptions(args.bits, args.bits), Classes(), math.prod(preprocessing.size))
     sample = torch.cat([x for x, _ in centre_batches(training.sample(count, args.seed), preprocessing, data, CPU)])
     student = with_brevitas(copy.deepcopy(teacher), args.bits, sample)
     scores = {"reference": evaluate(teacher, validation, data, CPU), "start": evaluate(student, validation, data, CPU)}

@@ -119,6 +119,26 @@ def test_other_architectures_export(tmp_path, model):
     assert not {"MatMul", "Gemm", "Conv", "FusedMatMul"} & set(optimised_operators((tmp_path / "m.onnx").read_bytes()))
 
 
+def test_convolutions_of_every_shape_export(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, (3, 5), (2, 1), (1, 2)),
+        torch.nn.ReLU(),
+        torch.nn.Conv2d(4, 4, (3, 2), padding="same", dilation=(2, 1)),
+        torch.nn.Conv2d(4, 4, 3, padding=1, groups=2),
+        torch.nn.ReLU(),
+        torch.nn.Conv2d(4, 5, 1, 2),
+        torch.nn.Conv2d(5, 2, (1, 3), padding="valid", bias=False),
+        torch.nn.ConvTranspose2d(2, 3, (2, 3), (2, 3)),
+    )
+    expected = model(images(3, 15))
+    lowvit.export_onnx(
+        lowvit.quantize(model, 8, 8, calibration=images(64, 15)), tmp_path / "m.onnx", example=images(1, 15)
+    )
+    torch.testing.assert_close(lowvit.load(tmp_path / "m.onnx")(images(3, 15)), expected, atol=0.005, rtol=0)
+    assert optimised_operators((tmp_path / "m.onnx").read_bytes())["ConvInteger"] == 1
+
+
 @pytest.mark.parametrize(
     ("bits", "kind"), [(4, onnx.TensorProto.INT4), (3, onnx.TensorProto.INT4), (2, onnx.TensorProto.INT2)]
 )

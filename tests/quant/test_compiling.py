@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from families import save_family
 from helpers import images, quantized, same, summary, tiny
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.decomposition import select_decomp_table
@@ -59,6 +60,17 @@ def test_blocks_share_one_graph_whatever_their_drop_path(counter):
     for _ in range(2):
         model(images(4)).sum().backward()
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("name", ["swinv2", "clip", "detr"])
+def test_blocks_of_transformers_compile_whole_or_say_so(tmp_path, train, name, monkeypatch, caplog):
+    torch._dynamo.reset()
+    monkeypatch.setattr(compiling, "_inductor", counter := CompileCounterWithBackend("eager"))
+    save_family(name, tmp_path / "model")
+    run = train("--wbits 4 --abits 4 --calib ranges --batch-size 24 --compile", model=tmp_path / "model")
+    assert summary(run)["step"] == 2 and counter.frame_count >= 1
+    assert "gives the output and gradients of eager mode" in (run / "log-rank0.txt").read_text()
+    assert ("Running blocks like model.encoder.layers.0 eagerly" in caplog.text) == (name == "detr")
 
 
 def test_a_short_batch_is_not_compiled_again(counter):

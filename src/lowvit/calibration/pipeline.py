@@ -26,6 +26,7 @@ from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Quantizer
 from lowvit.quant.running import evaluating, outputs
 from lowvit.tasks.table import task_for
+from lowvit.tasks.task import Task
 
 Model = TypeVar("Model", bound=nn.Module)
 Effort = Literal["ranges", "quick", "thorough"]
@@ -35,7 +36,7 @@ Effort = Literal["ranges", "quick", "thorough"]
 class CalibrationOptions:
     calib: Effort | None = None
     """ranges only fits steps; quick also refits each layer to the float model; thorough then trains each block's
-    steps, norms and biases. Default: ranges at 7 bits or more, otherwise quick."""
+    steps, norms and biases. Default: ranges for a classifier at 7 bits or more, otherwise quick."""
     calib_images: int | None = None
     """Training images to calibrate on. Default at 224 pixels: 32 for ranges, otherwise 256. Up to 1024 smaller ones."""
     calib_steps: int = 100
@@ -50,12 +51,13 @@ class CalibrationOptions:
         if self.calib != "thorough" and self.calib_steps != CalibrationOptions.calib_steps:
             raise LowvitError("--calib-steps does nothing without --calib thorough.")
 
-    def effort(self, quant: QuantOptions) -> Effort:
+    def effort(self, quant: QuantOptions, task: Task) -> Effort:
         wide = min(quant.wbits or 8, quant.abits or 8) >= 7 and not quant.override
-        return self.calib or ("ranges" if wide else "quick")
+        # Small errors seldom change a top class, but they do move a box.
+        return self.calib or ("ranges" if wide and task.reads_labels else "quick")
 
-    def images(self, quant: QuantOptions, pixels: int) -> int:
-        at_224 = 32 if self.effort(quant) == "ranges" else 256
+    def images(self, quant: QuantOptions, task: Task, pixels: int) -> int:
+        at_224 = 32 if self.effort(quant, task) == "ranges" else 256
         return self.calib_images or min(max(at_224 * 224**2 // pixels, 16), 1024)
 
 
@@ -98,7 +100,7 @@ def calibrate(
     model.load_state_dict(reference.state_dict())
     with evaluating(model):
         apply_plan(model, plan)
-        if options.effort(quant) == "ranges":
+        if options.effort(quant, task) == "ranges":
             fit_ranges(model, chunks, task)
         else:
             steps = options.calib_steps if options.calib == "thorough" else 0
@@ -136,7 +138,9 @@ def _check_convertible(model: nn.Module) -> None:
     check_finite(model, "the model")
 
 
-def _gather(batches: Iterable[Any] | Tensor, quant: QuantOptions, options: CalibrationOptions) -> Tensor:
+def _gather(
+    model: nn.Module, batches: Iterable[Any] | Tensor, quant: QuantOptions, options: CalibrationOptions
+) -> Tensor:
     taken: list[Tensor] = []
     for batch in [batches] if isinstance(batches, Tensor) else batches:
         if isinstance(batch, Mapping):
@@ -146,7 +150,10 @@ def _gather(batches: Iterable[Any] | Tensor, quant: QuantOptions, options: Calib
         if not (isinstance(batch, Tensor) and batch.is_floating_point() and batch.ndim > 2):
             raise LowvitError("Calibration batches must be float tensors as the model takes them, or (images, labels).")
         taken.append(batch.detach())
-        wanted = options.images(quant, batch[0, 0].numel())
+        if len(taken) == 1:
+            with torch.no_grad(), evaluating(model):
+                task = task_for(model, outputs(model, batch[:1].to(next(model.parameters()), copy=True)))
+            wanted = options.images(quant, task, batch[0, 0].numel())
         if sum(map(len, taken)) >= wanted:
             break
     if not taken:
@@ -182,7 +189,7 @@ def quantize(
     for message in quant.without_effect().values():
         log.warning("%s", message)
     _check_convertible(model)
-    images, device = _gather(calibration, quant, effort), next(model.parameters()).device
+    images, device = _gather(model, calibration, quant, effort), next(model.parameters()).device
     if device.type == "mps":
         log.warning("Calibrating on the CPU, because Apple's GPUs have no float64.")
         model.cpu()

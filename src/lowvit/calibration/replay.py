@@ -22,8 +22,15 @@ def _copied(value: Any) -> Any:
     return tree_map_only(Tensor, torch.clone, value)  # a model may change its tensors in place
 
 
-def _hollow(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta") if t.is_floating_point() else t, value)
+def _still_needed(output: Any, part: Part, after: int) -> Any:
+    """``output`` with only the shapes of the tensors that no part ``after`` that place reads."""
+    places = iter(part.needed_until or ())
+
+    def kept(tensor: Tensor) -> Tensor:
+        is_needed = next(places, after) > after or not tensor.is_floating_point()  # zeros would not do as indices
+        return tensor if is_needed else torch.empty_like(tensor, device="meta")
+
+    return tree_map_only(Tensor, kept, output)
 
 
 class Replay:
@@ -35,7 +42,7 @@ class Replay:
     def __init__(self, model: nn.Module, parts: list[Part], chunks: list[Tensor]) -> None:
         self.model, self.parts, self.chunks = model, parts, chunks
         self.place = -1  # of the current part
-        self._inputs: list[Any] = []
+        self._inputs: list[Any] = [None] * len(chunks)
         self._results: list[dict[int, Any]] = [{} for _ in chunks]  # by the place of the part
 
     @property
@@ -43,10 +50,10 @@ class Replay:
         return self.model.get_submodule(self.parts[self.place].name)
 
     @contextmanager
-    def _answering(self, answer: Callable) -> Iterator[None]:
-        """Have ``answer`` stand in for each part up to the current one."""
+    def _answering(self, last: int, answer: Callable) -> Iterator[None]:
+        """Have ``answer`` stand in for each part up to the place ``last``."""
         places: dict[nn.Module, deque[int]] = {}
-        for place, part in enumerate(self.parts[: self.place + 1]):
+        for place, part in enumerate(self.parts[: last + 1]):
             places.setdefault(self.model.get_submodule(part.name), deque()).append(place)
 
         def stand_in(forward: Callable, waiting: deque[int], *args: Any, **kwargs: Any) -> Any:
@@ -62,35 +69,35 @@ class Replay:
                 del vars(module)["forward"]
                 vars(module).update({"forward": forward} if forward else {})
 
-    def _capture(self, index: int) -> tuple[tuple, dict]:
+    def _capture(self, index: int, wanted: int) -> tuple[tuple, dict]:
+        """The arguments of the part at the place ``wanted``."""
+        if not self.parts[wanted].name:  # the whole model
+            return (self.chunks[index],), {}
         chunk, results, found = self.chunks[index], self._results[index], []
 
         def filled(tensor: Tensor) -> Tensor:
             return torch.zeros_like(tensor, device=chunk.device) if tensor.is_meta else tensor.clone()
 
         def answer(place: int, forward: Callable, args: tuple, kwargs: dict) -> Any:
-            if place == self.place:
+            if place == wanted:
                 found.append((args, kwargs))
                 raise Reached
             if self.parts[place].needed_until is None:
                 return forward(*args, **kwargs)
             return tree_map_only(Tensor, filled, results[place])
 
-        with self._answering(answer), suppress(Reached):
+        with self._answering(wanted, answer), suppress(Reached):
             outputs(self.model, chunk.clone())
-        for place in results:
-            if (self.parts[place].needed_until or 0) <= self.place:
-                results[place] = _hollow(results[place])
+        results |= {place: _still_needed(output, self.parts[place], wanted) for place, output in results.items()}
         return found[0]
 
     def next_part(self) -> None:
         """Finish the current part, and take the inputs of the next."""
-        if self.place >= 0:
-            for index in range(len(self.chunks)):
+        for index in range(len(self.chunks)):
+            if self.place >= 0:
                 self.finish(index)
+            self._inputs[index] = self._capture(index, self.place + 1)
         self.place += 1
-        is_whole = not self.parts[self.place].name
-        self._inputs = [((chunk,), {}) if is_whole else self._capture(i) for i, chunk in enumerate(self.chunks)]
 
     def run(self, index: int) -> Any:
         """The current part's output for one chunk, or None if a hook raises ``Reached``."""

@@ -163,7 +163,7 @@ class _Operand:
     def centre(self) -> None:
         self.bias -= self.mean.float()
         # A little is left, or rounding could make the covariance of a constant negative.
-        floor = 1e-5 * self.mean.square().mean(1, keepdim=True)
+        floor = 1e-8 * self.mean.square().mean(1, keepdim=True)
         self.square.sub_(self.mean[:, :, None] * self.mean[:, None, :]).diagonal(0, 1, 2).add_(floor)
 
     def rebase(self, head: int, basis: Tensor) -> None:
@@ -173,7 +173,7 @@ class _Operand:
 
 def _head_sums(size: int, tokens: Tensor) -> Tensor:
     """(heads, size + 1, size): the sum of outer products, and then the plain sum."""
-    x = tokens.unflatten(1, (-1, size)).transpose(0, 1)
+    x = tokens.double().unflatten(1, (-1, size)).transpose(0, 1)  # an operand may be all but constant
     return torch.cat([x.mT @ x, x.sum(1, keepdim=True)], 1)
 
 

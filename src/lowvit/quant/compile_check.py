@@ -6,6 +6,7 @@ that by chance, but a fault fails it on every attempt.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -62,23 +63,32 @@ def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable
     return suspects
 
 
-class Checked:
-    """Calls a compiled block. Blocks that run the same graph share ``passed``, so that one is checked for all."""
+@dataclass
+class Verdicts:
+    """Shared by the blocks of a model, so that one is checked for all that run the same graph."""
 
-    def __init__(self, name: str, block: nn.Module, compiled: Callable[..., Any], passed: set[tuple]) -> None:
-        self.name, self.block, self.compiled, self.passed = name, block, compiled, passed
+    passed: set[tuple] = field(default_factory=set)  # graphs
+    eager: set[tuple] = field(default_factory=set)  # kinds of block
+
+
+class Checked:
+    """Calls a compiled block."""
+
+    def __init__(self, name: str, block: nn.Module, compiled: Callable[..., Any], verdicts: Verdicts) -> None:
+        self.name, self.block, self.compiled, self.verdicts = name, block, compiled, verdicts
         self.kind = type(block), tuple(tensor.shape for tensor in (*block.parameters(), *block.buffers()))
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         runs_graph = not torch.compiler.is_compiling() and not torch_private.is_forced_eager()
-        if runs_graph and torch.is_grad_enabled():
+        if runs_graph and torch.is_grad_enabled() and self.kind not in self.verdicts.eager:
             others = tuple(a if isinstance(a, int) else type(a) for a in (*args, *kwargs.values()))
             mode = self.block.training, torch.is_autocast_enabled(x.device.type)
             graph = self.kind, others, mode, x.shape, x.stride(), x.dtype, x.requires_grad
-            if graph not in self.passed:
+            if graph not in self.verdicts.passed:
                 self._check(x, args, kwargs)
-                self.passed.add(graph)
-        return self.compiled(x, *args, **kwargs)
+                self.verdicts.passed.add(graph)
+        call = torch_private.eager_call(self.block) if self.kind in self.verdicts.eager else self.compiled
+        return call(x, *args, **kwargs)
 
     def _check(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> None:
         buffers = {buffer: buffer.clone() for buffer in self.block.buffers()}
@@ -93,6 +103,10 @@ class Checked:
                     lambda x: self.compiled(x, *args, **kwargs),
                     lambda x: torch_private.eager_call(self.block)(x, *args, **kwargs),
                 )
+        except torch_private.capture_error() as error:
+            log.warning("Running blocks like %s eagerly, which is slower: %s.", self.name, first_line(error))
+            self.verdicts.eager.add(self.kind)
+            return
         except torch_private.compiler_error() as error:
             signals.check()  # a scheduler's signal kills the compiler too
             cause = first_line(getattr(error, "inner_exception", error))

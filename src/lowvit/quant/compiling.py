@@ -15,7 +15,7 @@ from lowvit.console import log
 from lowvit.devices import keep_freed_memory
 from lowvit.quant import torch_private
 from lowvit.quant.blocks import blocks_of
-from lowvit.quant.compile_check import Checked
+from lowvit.quant.compile_check import Checked, Verdicts
 from lowvit.quant.quick_gelu import quick_gelu
 
 
@@ -66,8 +66,8 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         return torch_private.inductor(graph, inputs)
 
 
-def _guarded(name: str, block: nn.Module, passed: set[tuple], compiled: Callable) -> Callable:
-    checked = Checked(name, block, compiled, passed)
+def _guarded(name: str, block: nn.Module, verdicts: Verdicts, compiled: Callable) -> Callable:
+    checked = Checked(name, block, compiled, verdicts)
     has_batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in block.modules())
     return checked if has_batch_norm else _Padded(block, checked)
 
@@ -101,8 +101,8 @@ def compile(model: nn.Module) -> nn.Module:
         return model
     torch_private.allow_graphs(64)
     _unify_drop_paths(list(blocks.values()), device)
-    passed: set[tuple] = set()
+    verdicts = Verdicts()
     for name, block in blocks.items():
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
-        torch_private.wrap_compiled(block, partial(_guarded, name, block, passed))
+        torch_private.wrap_compiled(block, partial(_guarded, name, block, verdicts))
     return model

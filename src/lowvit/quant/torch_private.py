@@ -79,3 +79,8 @@ def whole_graphs_under_ddp() -> AbstractContextManager:
 def compiler_error() -> type[Exception]:
     """The base of all that ``torch.compile`` raises. Importing it takes a second."""
     return torch._dynamo.exc.TorchDynamoException
+
+
+def capture_error() -> type[Exception]:
+    """What ``torch.compile`` raises for code that is not one graph, such as a branch on a tensor's values."""
+    return torch._dynamo.exc.Unsupported

@@ -4,15 +4,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.ops import box_convert, box_iou
 
 from lowvit.models.card import Card
 from lowvit.quant.running import LOGITS, Outputs
+from lowvit.tasks.classes import Classes
 from lowvit.tasks.features import Features
-from lowvit.tasks.task import Column, Measures, Score, mean
+from lowvit.tasks.task import Column, Measures, Score, mean, noise_like
 
 BOXES = "pred_boxes"
 _CONFIDENT, _FOUND, _SAME_BOX = 0.9, 0.5, 0.9  # two probabilities, and an IoU
+_BOX_WEIGHT = 10  # so that a move by a tenth of a box costs about as much as a change of its class
+_LEAST_SIDE = 0.02  # of the image
 
 
 def detections(outputs: Outputs, image: int, least: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -20,6 +24,12 @@ def detections(outputs: Outputs, image: int, least: float) -> tuple[Tensor, Tens
     probabilities, classes = outputs[LOGITS][image].float().softmax(1)[:, :-1].max(1)
     kept = probabilities >= least
     return probabilities[kept], classes[kept], box_convert(outputs[BOXES][image].float()[kept], "cxcywh", "xyxy")
+
+
+def _box_weights(outputs: Outputs) -> Tensor:
+    """A box's error counts as a share of its size, and only as far as its query sees an object."""
+    sees_object = 1 - outputs[LOGITS].float().softmax(2)[..., -1:]
+    return _BOX_WEIGHT * sees_object.sqrt() / outputs[BOXES].float()[..., 2:].repeat(1, 1, 2).clamp_min(_LEAST_SIDE)
 
 
 class Boxes(Features):
@@ -30,6 +40,20 @@ class Boxes(Features):
         "loss": Column("Loss", 4),
     }
     prediction_columns = ("Class", "Probability", "Left, top, right, bottom")
+    divergence_title = "Detection error"
+
+    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
+        ours, theirs = (x[LOGITS].float().log_softmax(2) for x in (found, wanted))
+        kl = F.kl_div(ours, theirs, reduction="none", log_target=True).sum((1, 2)).clamp_min(0)
+        moves = ((found[BOXES].float() - wanted[BOXES].float()) * _box_weights(wanted)).square().sum((1, 2))
+        return kl + moves + super().divergence(found, wanted)
+
+    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
+        by_query = Classes().directions({LOGITS: found[LOGITS].flatten(0, 1)}, generator)[LOGITS]
+        return {
+            LOGITS: by_query.view_as(found[LOGITS]),
+            BOXES: noise_like(found[BOXES], generator) * _box_weights(found),
+        }
 
     def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
         assert wanted is not None

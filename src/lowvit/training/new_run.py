@@ -103,7 +103,7 @@ def _choose(
     if not labels:
         chosen["min_area"] = job.crop.for_images(images).min_area
     if widths:
-        chosen["calib"] = job.calibration.effort(job.quant)
+        chosen["calib"] = job.calibration.effort(job.quant, task_of(card_of(model)))
         chosen["step_lr"] = defaults.step_rate(schedule.steps)
     if widths and task_of(card_of(model)).reads_labels:
         chosen["feature_weight"] = 0.0 if job.teaching.given else 1.0
@@ -112,12 +112,8 @@ def _choose(
 
 def _check_budget(job: Job, model: nn.Module) -> None:
     if budget := job.constraints.bitops_budget:
-        least = (
-            least_bitops(
-                make_plan(copy.deepcopy(model), torch.zeros(1, 3, *card_of(model).preprocessing.size), job.quant)
-            )
-            / 1e9
-        )
+        image = torch.zeros(1, 3, *card_of(model).preprocessing.size)
+        least = least_bitops(make_plan(copy.deepcopy(model), image, job.quant)) / 1e9
         if budget < least:
             raise LowvitError(
                 f"Even with each learned width at 2 bits, the model takes {least:.4g} G BitOps. Raise --bitops-budget."
@@ -135,7 +131,8 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device
     student = without_quantizers(start) if plan_of(start) else start
     _check_budget(job, student)
     preprocessing = card_of(start).preprocessing
-    sample = images.sample(job.calibration.images(job.quant, math.prod(preprocessing.size)), job.run.seed)
+    count = job.calibration.images(job.quant, task_of(card_of(start)), math.prod(preprocessing.size))
+    sample = images.sample(count, job.run.seed)
     calibration = centre_views(sample, preprocessing, job.data, device)[0]
     # A quantized start must stay in the basis of its reference.
     options = job.calibration if reference is None else replace(job.calibration, rotate=False)

@@ -18,6 +18,7 @@ from lowvit.data.sources.splits import open_splits, relabel
 from lowvit.errors import LowvitError
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of
+from lowvit.models.transformers_models import is_transformers_model
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.compiling import compile
@@ -51,8 +52,9 @@ def _accumulation_steps(job: Job, objective: Objective, device: torch.device) ->
 def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool, device: torch.device) -> Stepper:
     model, heads, batch = objective.student, classifier_names(objective.student), job.resolved().batch_size
     model.train()
-    for parameter in defaults.unused_parameters(model, objective.task) if distributed.world_size() > 1 else ():
-        parameter.requires_grad_(False)  # DDP would wait for its gradient
+    if is_transformers_model(model) or not objective.task.reads_labels:  # a timm classifier uses all of its parameters
+        for parameter in defaults.unused_parameters(model, objective.task):
+            parameter.requires_grad_(False)  # DDP would wait for its gradient
     if job.model.classifier_only:
         model.eval().requires_grad_(False)  # which also keeps BatchNorm statistics
         for name in heads:

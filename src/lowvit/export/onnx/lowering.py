@@ -68,6 +68,20 @@ def _float_weighted(g: Builder, layer: Weighted, x: str, quantized: bool) -> str
     return g("Add", g("MatMul", x, values), *bias) if bias else g("MatMul", x, values)
 
 
+def _windows(g: Builder, layer: QConv2d, x: Coded, sides: list[int]) -> str:
+    """(batch, height, width, codes): what each output pixel reads, by row, column and channel."""
+    pads, codes = _conv_attributes(layer)["pads"], g("Transpose", x.name, perm=[0, 2, 3, 1])
+    if any(pads):
+        codes = g("Pad", codes, [0, *pads[:2], 0, 0, *pads[2:], 0], x.zero)
+    for axis in 1, 0:
+        size, stride, gap = layer.kernel_size[axis], layer.stride[axis], layer.dilation[axis]
+        reach = sides[axis] + pads[axis] + pads[axis + 2] - gap * (size - 1)
+        if size > 1 or stride > 1:
+            shifted = [g("Slice", codes, [gap * i], [gap * i + reach], [axis + 1], [stride]) for i in range(size)]
+            codes = g("Concat", *shifted, axis=3) if size > 1 else shifted[0]
+    return codes
+
+
 def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -> str:
     assert layer.weight_quantizer is not None
     codes = array(layer.weight_quantizer.codes(layer.weight))
@@ -79,8 +93,8 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
         own = 0 if layer.bias is None else array(layer.bias)
         return (own + np.float64(origin) * step * rows.sum(1)).astype(np.float32)
 
-    def product(tokens: str) -> str:
-        weight = g.weight_codes(rows.T)
+    def product(tokens: str, ordered: np.ndarray = rows) -> str:
+        weight = g.weight_codes(ordered.T)
         if may_saturate(x.largest, int(np.abs(rows).max())):
             sums = g("MatMulInteger", tokens, g.unsigned(weight), x.zero, np.uint8(128))
         else:
@@ -93,12 +107,16 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
     g.integer_products += 1
     if not isinstance(layer, QConv2d):
         return product(x.name)
-    if layer.tiles(sides):
+    if layer.tiles(sides) and layer.kernel_size != (1, 1):
         kh, kw = layer.kernel_size
         h, w = sides[0] // kh, sides[1] // kw
         patches = g("Transpose", g("Reshape", x.name, [0, 0, h, kh, w, kw]), perm=[0, 2, 4, 1, 3, 5])
         tokens = product(g("Reshape", patches, [0, h * w, rows.shape[1]]))
         return g("Reshape", g("Transpose", tokens, perm=[0, 2, 1]), [0, 0, h, w])
+    if layer.groups == 1:
+        # With channels last, ONNX Runtime cancels the transpositions between layers. Its ConvInteger is far slower.
+        pixels = product(_windows(g, layer, x, sides), codes.transpose(0, 2, 3, 1).reshape(len(codes), -1))
+        return g("Transpose", pixels, perm=[0, 3, 1, 2])
     sums = g("ConvInteger", x.name, g.unsigned(g.weight_codes(codes)), x.zero, np.uint8(128), **_conv_attributes(layer))
     shift = bias(0 if x.offset is None else x.offset)
     return g("Add", g("Mul", g.to_float(sums), scale[:, None, None]), shift[:, None, None])

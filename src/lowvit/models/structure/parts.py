@@ -10,6 +10,7 @@ from lowvit.models.structure.products import PRODUCT_OPS
 from lowvit.models.structure.trace import Call, Node
 
 _MOST_LINEAR_LAYERS = 8  # in a part that is not a block. Calibration runs a part again for each of them.
+_Output = tuple[int, int]  # the indices of a part, and of one of the tensors that it returns
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,11 @@ class Part:
 
     name: str
     is_shared: bool  # whether the module is called more than once
-    needed_until: int | None
-    """The index of the last part that reads its output, or its own. None if it hands on more than its output."""
+    needed_until: list[int] | None
+    """For each tensor in its output, the index of the last part that reads it, or else its own index.
+
+    None if it hands on more than its output, and so can never be skipped.
+    """
 
 
 def _multiplies(nodes: list[Node]) -> bool:
@@ -45,18 +49,17 @@ def find_parts(root: Call, nodes: list[Node], blocks: list[str]) -> list[Part]:
         for node, index in owner.items()
         if node not in calls[index].outputs and any(owner.get(user) != index for user in node.users)
     }
-    returned_by: dict[Node, set[int]] = {}
+    returned: dict[Node, set[_Output]] = {}
     for index, call in enumerate(calls):
-        for node in call.outputs:
-            returned_by.setdefault(node, set()).add(index)
-    needs: dict[Node, set[int]] = {}  # the parts whose outputs it takes to compute a node again
-    until = list(range(len(calls)))
+        for position, node in enumerate(call.outputs):
+            returned.setdefault(node, set()).add((index, position))
+    needs: dict[Node, set[_Output]] = {}  # what it takes to compute a node again
+    until = [[index] * len(call.outputs) for index, call in enumerate(calls)]
     for node in nodes:
-        read = set().union(*(needs.get(source, ()) for source in node.inputs))
-        if node in owner:
-            for index in read:
-                until[index] = max(until[index], owner[node])
+        read = set[_Output]().union(*(needs.get(source, ()) for source in node.inputs))
+        for index, position in read if node in owner else ():
+            until[index][position] = max(until[index][position], owner[node])
         is_skipped = node in owner and owner[node] not in leaking
-        needs[node] = (set() if is_skipped else read) | returned_by.get(node, set())
+        needs[node] = (set() if is_skipped else read) | returned.get(node, set())
     uses = Counter(call.name for call in root.walk())
     return [Part(call.name, uses[call.name] > 1, None if i in leaking else until[i]) for i, call in enumerate(calls)]

@@ -47,7 +47,7 @@ def quantized(wbits=4, abits=4, model=None, **options):
 
 
 def rotated(model, x):
-    return remove_outliers(model, structure_of(model, x), [x], seed=0)
+    return remove_outliers(model, structure_of(model, x), [x], seed=0)[0]
 
 
 def write_images(folder, count, classes=CLASSES, seed=0):

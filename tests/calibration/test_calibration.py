@@ -66,6 +66,38 @@ def test_refitting_leaves_less_error_on_unseen_images():
     assert _error(tiny(), calib="quick") < 0.8 * _error(tiny(), calib="ranges")
 
 
+def _convolutions():
+    torch.manual_seed(0)
+    layers = [
+        torch.nn.Conv2d(3, 8, 3, 2, 1),
+        torch.nn.ReLU(),
+        torch.nn.Conv2d(8, 8, (3, 2), padding=(2, 0), dilation=2),
+    ]
+    return torch.nn.Sequential(*layers, torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 1), torch.nn.Conv2d(8, 4, 1))
+
+
+def test_convolutions_are_refitted_too():
+    assert _error(_convolutions(), calib="quick", rotate=False) < 0.8 * _error(
+        _convolutions(), calib="ranges", rotate=False
+    )
+
+
+def test_without_a_rotation_a_loud_channel_is_evened_out(tmp_path, caplog):
+    def loud():
+        model = _convolutions()
+        model[0].weight.data[3] *= 30
+        model[2].weight.data[:, 3] /= 30
+        return model
+
+    assert _error(loud()) < 0.3 * _error(loud(), rotate=False) and "a factor for each input channel" in caplog.text
+    model = lowvit.quantize(loud(), 4, 4, calibration=images())
+    assert not model[2].input_quantizer.spec.signed
+    lowvit.save(model, tmp_path / "m", packed=True)
+    lowvit.export_onnx(model, tmp_path / "m.onnx", example=images())
+    for back in lowvit.load(tmp_path / "m", into=loud()), lowvit.load(tmp_path / "m.onnx"):
+        assert (back(images()) - model(images())).abs().mean() < 1e-4
+
+
 def _with_outlier_token():
     """One token fires a neuron far harder than any other token fires any."""
     model = tiny()

@@ -67,6 +67,18 @@ def test_models_of_version_2_give_their_logits(name):
     torch.testing.assert_close(lowvit.load(V2 / name)(images(4, 8)), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["dinov2.safetensors", "dinov2.onnx", "siglip.safetensors", "swinv2.safetensors"])
+def test_edited_and_transformers_models_of_version_2_give_their_outputs(name):
+    expected = {
+        k.partition("/")[2]: t
+        for k, t in load_file(V2 / "families/expected.safetensors").items()
+        if k.startswith(f"{name}/")
+    }
+    torch.testing.assert_close(
+        lowvit.outputs(lowvit.load(V2 / "families" / name), images(2, 32)), expected, atol=0.05, rtol=0
+    )
+
+
 def test_a_run_and_a_store_of_version_2_go_on_without_an_image(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V2, tmp_path / "moved"))
     shutil.copytree(V1 / "images", "images")

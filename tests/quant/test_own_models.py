@@ -128,7 +128,17 @@ def test_products_that_were_accepted_in_float_stay_as_they_were():
     ):
         keys = set(model.state_dict())
         lowvit.quantize(model, 8, 8, calibration=images(), exclude=pattern)
-        assert keys < set(model.state_dict()) and "attention" not in {layer.role for layer in plan_of(model).values()}
+        assert keys < set(model.state_dict())
+        assert not any(layer.specs for layer in plan_of(model).values() if layer.role == "attention")
+
+
+def test_a_config_that_starts_from_float_can_name_any_attention():
+    for model, name in (
+        (Own(lambda: Attends(True)), "blocks.0.sdpa"),
+        (Own(lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)), "blocks.0.self_attn.sdpa"),
+    ):
+        lowvit.quantize(model, 8, 8, calibration=images(), override=["*=w32a32", f"{name}.q=a5"])
+        assert {operand: spec.bits for operand, spec in plan_of(model)[name].specs.items()} == {"q": 5}
 
 
 class Pair(NamedTuple):

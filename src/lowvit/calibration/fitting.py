@@ -14,7 +14,7 @@ from lowvit.calibration.rounding import WeightFit
 from lowvit.console import log, track
 from lowvit.models.structure.deriving import Structure
 from lowvit.quant.blocks import within
-from lowvit.quant.layers import QLinear, Weighted, quantized_weights
+from lowvit.quant.layers import QConv2d, Weighted, quantized_weights
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers, set_enabled
 from lowvit.quant.running import hooked, output_tensor, outputs
 from lowvit.tasks.task import Task
@@ -35,7 +35,11 @@ def _activation_quantizers(model: nn.Module) -> list[Quantizer]:
 
 
 def _is_refitted(layer: nn.Module) -> bool:
-    return isinstance(layer, QLinear) and layer.weight_quantizer is not None and not layer.weight_quantizer.spec.binary
+    if isinstance(layer, QConv2d):
+        is_patch_embedding = layer.kernel_size == layer.stride != (1, 1)  # which has no errors before it to undo
+        if is_patch_embedding or layer.groups > 1 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+            return False
+    return isinstance(layer, Weighted) and layer.weight_quantizer is not None and not layer.weight_quantizer.spec.binary
 
 
 def _fit_weight_ranges(model: nn.Module, skipped: Callable[[nn.Module], bool] = lambda layer: False) -> None:
@@ -106,7 +110,10 @@ class _Refitter:
         self.model, self.reference, self.structure, self.chunks = model, reference, structure, chunks
         self.range_chunks = min(len(chunks), _RANGE_CHUNKS)
         watched: dict[nn.Module, int] = dict.fromkeys(_activation_quantizers(model), self.range_chunks)
-        whole = [*filter(_is_refitted, model.modules()), *map(model.get_submodule, structure.blocks)]
+        whole = [
+            *(m for m in model.modules() if isinstance(m, nn.Linear) and _is_refitted(m)),
+            *map(model.get_submodule, structure.blocks),
+        ]
         self.importance = Importance(model, chunks, task, watched | dict.fromkeys(whole, len(chunks)))
         self.ours, self.theirs = (Replay(each, structure.parts, chunks) for each in (model, reference))
 
@@ -145,7 +152,8 @@ class _Refitter:
                 *their_stream, wanted = self._watch(self.theirs, index, name, norm, finish=is_last)
                 if norm:  # a branch should also undo the error that the stream already has
                     wanted += (their_stream[0] - our_stream[0]).reshape(wanted.shape) / gain
-            fit.add(x, wanted, self.importance.tempered(layer, index, x), len(chunk))
+            importance = None if isinstance(layer, QConv2d) else self.importance.tempered(layer, index, x)
+            fit.add(x, wanted, importance, len(chunk))
         fit.fit()
 
     def next_part(self) -> None:

@@ -13,6 +13,7 @@ from lowvit import devices
 from lowvit.calibration.fitting import BlockStore, fit_ranges, fit_to_float
 from lowvit.calibration.planning import plan_for, unfuse
 from lowvit.calibration.ranges import has_outlier_tokens
+from lowvit.calibration.scaling import even_out_channels
 from lowvit.calibration.transforms import remove_outliers
 from lowvit.console import log
 from lowvit.errors import LowvitError, check_range, some, suggestion
@@ -91,7 +92,9 @@ def calibrate(
         log.warning("A few tokens are far larger than the rest, so some inputs get a step for each token.")
         quant = replace(quant, input_steps="token")
     if options.rotate:
-        reference = remove_outliers(reference, structure, _first(chunks, 32), seed)
+        reference, is_rotated = remove_outliers(reference, structure, _first(chunks, 32), seed)
+        if not is_rotated:
+            even_out_channels(reference, plan, _first(chunks, 32))
         structure = structure_of(reference, images)
     plan, task = plan_for(reference, structure, quant), task_for(model, outputs(reference, images[:1]))
 

@@ -22,14 +22,15 @@ class _Planner:
         self.overrides = options.overrides()
         self.unused = {override.pattern for override in self.overrides}
 
-    def bits(self, layer: str, operand: str, in_block: bool = True) -> int | None:
+    def bits(self, layer: str, operand: str, in_block: bool = True, alias: str = "") -> int | None:
         side = "w" if operand == "weight" else "a"
         bits = self.options.wbits if side == "w" else self.options.abits
         if bits and not in_block:  # small and sensitive
             bits = MAX_BITS
         path = f"{layer}.{operand}".split(".")
+        names = [".".join(path[:depth]) for depth in range(1, len(path) + 1)] + [alias] * bool(alias)
         for pattern, widths in self.overrides:
-            if any(fnmatchcase(".".join(path[:depth]), pattern) for depth in range(1, len(path) + 1)):
+            if any(fnmatchcase(name, pattern) for name in names):
                 self.unused.discard(pattern)
                 bits = widths.get(side, bits)
         return bits
@@ -65,7 +66,8 @@ class _Planner:
 
     def attention(self, name: str, product: Product) -> LayerPlan:
         assert product.attention
-        widths = {operand: self.bits(name, operand, product.in_block) for operand in QAttention.OPERANDS}
+        alias = f"{product.module}.products".lstrip(".") * product.attention.written_out
+        widths = {operand: self.bits(name, operand, product.in_block, alias) for operand in QAttention.OPERANDS}
         specs = {op: self.activation(bits, op, product, product.attention.heads) for op, bits in widths.items() if bits}
         peak = self.options.softmax == "peak" and "softmax" in specs
         return LayerPlan("attention", product.macs, specs, peak=peak, written_out=product.attention.written_out)
@@ -97,7 +99,8 @@ def unfuse(model: nn.Module, options: QuantOptions) -> None:
     if quantized_layers(model):
         raise LowvitError("The model is already quantized. Quantize a float copy of it.")
     for name, module in list(model.named_modules()):
-        if can_unfuse(module) and not _Planner(options).accepts_in_float(name):
+        names_inside = any(o.pattern.startswith(f"{name}.") and any(o.bits.values()) for o in options.overrides())
+        if can_unfuse(module) and (names_inside or not _Planner(options).accepts_in_float(name)):
             edit(module, "unfuse")
 
 
@@ -112,9 +115,7 @@ def plan_for(model: nn.Module, structure: Structure, options: QuantOptions, may_
             plan[name] = planner.weighted(module, product)
         elif product.kind == "attention":
             child = f"{name}.{CHILD}".lstrip(".")
-            attention = planner.attention(child, product)
-            if not (attention.written_out and planner.accepts_in_float(name)):
-                plan[child] = attention
+            plan[child] = planner.attention(child, product)
         elif not planner.accepts_in_float(name) and product.kind == "other":
             missed.append((name, type(module).__name__))
     if missed:

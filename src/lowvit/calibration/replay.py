@@ -73,23 +73,26 @@ class Replay:
         """The arguments of the part at the place ``wanted``."""
         if not self.parts[wanted].name:  # the whole model
             return (self.chunks[index],), {}
-        chunk, results, found = self.chunks[index], self._results[index], []
+        chunk, results, found = self.chunks[index], self._results[index], list[tuple[tuple, dict]]()
 
         def filled(tensor: Tensor) -> Tensor:
             return torch.zeros_like(tensor, device=chunk.device) if tensor.is_meta else tensor.clone()
 
         def answer(place: int, forward: Callable, args: tuple, kwargs: dict) -> Any:
             if place == wanted:
-                found.append((args, kwargs))
                 raise Reached
             if self.parts[place].needed_until is None:
                 return forward(*args, **kwargs)
             return tree_map_only(Tensor, filled, results[place])
 
-        with self._answering(wanted, answer), suppress(Reached):
+        # The arguments are taken before the part's own hooks change them, since those run again with the part.
+        watching = self.model.get_submodule(self.parts[wanted].name).register_forward_pre_hook(
+            lambda part, args, kwargs: found.append((args, kwargs)), prepend=True, with_kwargs=True
+        )
+        with watching, self._answering(wanted, answer), suppress(Reached):
             outputs(self.model, chunk.clone())
         results |= {place: _still_needed(output, self.parts[place], wanted) for place, output in results.items()}
-        return found[0]
+        return found[-1]
 
     def next_part(self) -> None:
         """Finish the current part, and take the inputs of the next."""

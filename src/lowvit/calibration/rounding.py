@@ -1,4 +1,4 @@
-"""Adjust a linear layer's weights so that its output, not each weight, stays close to the float model's.
+"""Adjust a layer's weights so that its output, not each weight, stays close to the float model's.
 
 A ridge regression undoes what it can of all earlier errors. Then GPTQ (Frantar, Ashkboos, Hoefler and Alistarh,
 2022) rounds the columns in turn, passing each one's error on to the rest. Tokens are weighed by their importance.
@@ -13,9 +13,10 @@ from torch.nn import functional as F
 from lowvit.calibration.importance import half_weight_error
 from lowvit.calibration.ranges import fit_weight
 from lowvit.quant import functional as fn
-from lowvit.quant.layers import QLinear
+from lowvit.quant.layers import QConv2d, Weighted
 
 _TOKENS = 2048  # at least, in each product that gathers moments
+_PIXELS = 2048  # of each image, for a convolution
 _BAND = 384  # rows of the inputs' covariance in one product
 _COLUMNS = 64  # rounded one by one, before their errors reach the other columns in one product
 _RIDGES = (0.1, 0.5, 3.0, 15.0, 1e3)  # as shares of the inputs' mean variance
@@ -85,11 +86,21 @@ def _spread_rounding_errors(weight: Tensor, grid: fn.Grid, xx: Tensor, unit: Ten
     weight[:, order] = columns.T
 
 
+def _some_windows(layer: QConv2d, x: Tensor, output: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """What some pixels of ``output`` read of ``x``, and those pixels, each as (images, pixels, values)."""
+    height, width = output.shape[2:]
+    picked = torch.randperm(height * width, generator=torch.Generator().manual_seed(seed))[:_PIXELS].to(x.device)
+    windows = F.pad(x, [int(size) for size in reversed(layer.padding) for _ in range(2)])
+    for axis, size, stride, gap in zip((2, 3), layer.kernel_size, layer.stride, layer.dilation, strict=True):
+        windows = windows.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
+    return windows[:, :, picked // width, picked % width].transpose(1, 2).flatten(2), output.flatten(2)[:, :, picked].mT
+
+
 class WeightFit:
     """Gathers a layer's moments chunk by chunk. The last quarter of the images is held out to choose the ridge."""
 
-    def __init__(self, layer: QLinear, images: int) -> None:
-        outputs, inputs = layer.weight.shape
+    def __init__(self, layer: Weighted, images: int) -> None:
+        outputs, inputs = layer.weight.flatten(1).shape
         shapes = [(), (inputs,), (outputs,), (inputs, inputs), (inputs, outputs)]
         self.layer, self._images, self._added = layer, images, 0
         self._folds = [_Moments(*map(layer.weight.new_zeros, shapes)) for _ in range(2)]
@@ -101,14 +112,18 @@ class WeightFit:
             waiting.clear()
 
     @torch.no_grad()
-    def add(self, x: Tensor, wanted: Tensor | None, importance: Tensor, images: int) -> None:
+    def add(self, x: Tensor, wanted: Tensor | None, importance: Tensor | None, images: int) -> None:
         """The layer should give ``wanted`` from ``x``, or else its own float output."""
-        layer, x = self.layer, x.flatten(0, -2)
-        seen, each = layer.quantized("input", x), len(x) / images
+        layer, weight, seen = self.layer, self.layer.weight.flatten(1), self.layer.quantized("input", x)
+        if isinstance(layer, QConv2d):
+            wanted = layer._conv_forward(x, layer.weight, layer.bias) if wanted is None else wanted
+            seen, wanted = _some_windows(layer, seen, wanted, self._added)
+        seen = seen.flatten(0, -2)
         if wanted is None:
-            error = F.linear(x - seen, layer.weight)
+            error = F.linear(x.flatten(0, -2) - seen, weight)
         else:
-            error = wanted.flatten(0, -2) - F.linear(seen, layer.weight, layer.bias)
+            error = wanted.flatten(0, -2) - F.linear(seen, weight, layer.bias)
+        each, importance = len(seen) / images, seen.new_ones(len(seen)) if importance is None else importance
         shares = importance.flatten() / (each * self._images)
         cut = max(int((self._images * 3 / 4 - self._added) * each), 0)
         self._added += images
@@ -133,10 +148,12 @@ class WeightFit:
         fit, held_out = (fold.about(mean, error) for fold in folds)
         xx = fit[0] + held_out[0]
         unit = xx.diagonal().mean() + 1e-3 * total * mean.square().mean() + 1e-12
-        wanted_mean = layer.weight @ mean + error
-        layer.weight += _refit(fit, held_out, unit)
-        fit_weight(quantizer, layer.weight)
+        weight = layer.weight.flatten(1).clone()
+        wanted_mean = weight @ mean + error
+        weight += _refit(fit, held_out, unit)
+        fit_weight(quantizer, weight)
         quantizer.enabled = True
-        _spread_rounding_errors(layer.weight, quantizer.grid(layer.weight), xx, unit)
+        _spread_rounding_errors(weight, quantizer.grid(weight), xx, unit)
+        layer.weight.copy_(weight.view_as(layer.weight))
         if layer.bias is not None:
-            layer.bias += wanted_mean - quantizer(layer.weight) @ mean
+            layer.bias += wanted_mean - quantizer(weight) @ mean

@@ -237,10 +237,10 @@ class _Trials:
 
 
 @torch.no_grad()
-def remove_outliers(model: nn.Module, structure: Structure, chunks: list[Tensor], seed: int) -> nn.Module:
-    """A copy of the float ``model`` after each transform that suits it. Those that do not are named."""
+def remove_outliers(model: nn.Module, structure: Structure, chunks: list[Tensor], seed: int) -> tuple[nn.Module, bool]:
+    """A copy of ``model`` after each transform that suits it, and whether a stream was rotated. Others are named."""
     trials, generator = _Trials(model, chunks[0][:4]), torch.Generator().manual_seed(seed)
-    norms = []
+    norms, is_rotated = [], False
     if not structure.streams:
         trials.skip("residual stream", "this model", "it has no list of attention blocks")
     for stream in structure.streams:
@@ -249,6 +249,7 @@ def remove_outliers(model: nn.Module, structure: Structure, chunks: list[Tensor]
         elif trials.attempt(
             "residual stream", stream.blocks[0], partial(rotate_stream, stream=stream, generator=generator)
         ):
+            is_rotated = True
             norms += [norm for norm in stream.norms if norm.in_block and not norm.padded]
     if norms:
         trials.attempt("means of the norms", "this model", partial(centre_norms, norms=norms, chunks=chunks))
@@ -263,4 +264,4 @@ def remove_outliers(model: nn.Module, structure: Structure, chunks: list[Tensor]
         trials.attempt("attention heads", "this model", lambda trial: rotate_heads(trial, suited, chunks, generator))
     for (what, reason), places in trials.skipped.items():
         log.warning("Not rotating the %s of %s: %s.", what, some(places, 2), reason)
-    return trials.model
+    return trials.model, is_rotated

@@ -45,8 +45,9 @@ class Boxes(Features):
     def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
         ours, theirs = (x[LOGITS].float().log_softmax(2) for x in (found, wanted))
         kl = F.kl_div(ours, theirs, reduction="none", log_target=True).sum((1, 2)).clamp_min(0)
-        moves = ((found[BOXES].float() - wanted[BOXES].float()) * _box_weights(wanted)).square().sum((1, 2))
-        return kl + moves + super().divergence(found, wanted)
+        moves = ((found[BOXES].float() - wanted[BOXES].float()) * _box_weights(wanted)).square().sum(2)
+        # The logarithm, because a query that turns to another object moves far, and would drown the others.
+        return kl + moves.log1p().sum(1) + super().divergence(found, wanted)
 
     def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
         by_query = Classes().directions({LOGITS: found[LOGITS].flatten(0, 1)}, generator)[LOGITS]

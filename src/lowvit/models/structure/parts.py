@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import nn
-
 from lowvit.models.structure.products import PRODUCT_OPS
-from lowvit.models.structure.trace import Call, Node
+from lowvit.models.structure.trace import Call, Node, is_layer
 
-_MOST_LINEAR_LAYERS = 8  # in a part that is not a block. Calibration runs a part again for each of them.
+_MOST_LAYERS = 8  # in a part that is not a block. Calibration runs a part again for each of them.
 _Output = tuple[int, int]  # the indices of a part, and of one of the tensors that it returns
 
 
@@ -32,7 +30,7 @@ def _multiplies(nodes: list[Node]) -> bool:
 
 def _cut(call: Call, blocks: list[str]) -> Iterator[Call]:
     inside = list(call.walk())
-    is_large = sum(isinstance(inner.module, nn.Linear) for inner in inside) > _MOST_LINEAR_LAYERS
+    is_large = sum(is_layer(inner.module) for inner in inside) > _MOST_LAYERS
     divides = call.name not in blocks and (is_large or any(inner.name in blocks for inner in inside))
     if divides and not any(node.op in ("sdpa", "matmul") for node in call.nodes):
         for child in call.children:

@@ -41,10 +41,11 @@ class Product:
 
 
 def _follows(layer: Node) -> Literal["norm", "relu", "activation", "other"]:
-    direct = origin(layer.inputs[0], MOVES | {"max_pool2d_with_indices"}).op
+    source = layer.inputs[0].inputs[0] if hasattr(layer.call.module, "input_scale") else layer.inputs[0]
+    direct = origin(source, MOVES | {"max_pool2d_with_indices"}).op
     if direct in (NORM, "relu"):
         return "norm" if direct == NORM else "relu"
-    earlier = ancestors(layer.inputs[0], lambda node: node.op in (*PRODUCT_OPS, NORM))
+    earlier = ancestors(source, lambda node: node.op in (*PRODUCT_OPS, NORM))
     return "activation" if any(node.op in _ACTIVATIONS for node in earlier) else "other"
 
 

@@ -1,10 +1,13 @@
 import os
+import signal
 import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 os.environ["HF_HUB_OFFLINE"] = "1"
 if sys.platform != "win32":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # lowvit goes on ignoring what a background job ignores
 
 import hypothesis
 import pytest

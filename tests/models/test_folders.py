@@ -142,6 +142,14 @@ def test_a_processor_that_cannot_be_followed_is_refused(vit, tmp_path, kind, set
         lowvit.load(tmp_path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_notepad_saves_it_loads(vit, tmp_path, encoding):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(SQUARE | {"image_mean": [0.1] * 3}))  # of no type
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert lowvit.load(tmp_path).card.preprocessing.mean == (0.1, 0.1, 0.1)
+
+
 def test_preprocessing_without_a_processor_is_called_a_guess(vit, tmp_path, caplog):
     assert lowvit.load(tmp_path).card.preprocessing.mean == (0.5, 0.5, 0.5)
     assert "this is a guess: images are stretched to 32 x 32" in caplog.text

@@ -1,5 +1,6 @@
 """A transformers image processor as ``Preprocessing``, checked against the pixels that the processor itself gives."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
+from lowvit import files
 from lowvit.console import log
 from lowvit.errors import LowvitError, first_line
 from lowvit.models.card import MAX_SIDE, Normalize, Preprocessing
@@ -121,7 +123,10 @@ def preprocessing_in(
     if folder is None or not any((folder / name).exists() for name in _FILES):
         return _usual(model.config, folder or "The model", pair(side) if side else size)
     try:
-        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as clean:  # transformers refuses JSON as Notepad saves it
+            for name in (name for name in _FILES if (folder / name).exists()):
+                files.write_json(Path(clean, name), files.read_json(folder / name))
+            processor = AutoImageProcessor.from_pretrained(clean, config=model.config, trust_remote_code=False)
         return _converted(processor, folder, side, "Classification" in type(model).__name__)
     except LowvitError:
         raise

@@ -6,8 +6,6 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side b
 os.environ["HF_HUB_OFFLINE"] = "1"
 if sys.platform != "win32":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
-signal.signal(signal.SIGINT, signal.default_int_handler)  # lowvit goes on ignoring what a background job ignores
 
 import hypothesis
 import pytest
@@ -17,6 +15,11 @@ import lowvit
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# lowvit goes on ignoring the signals that a background job starts out ignoring, and tests send them.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform != "win32":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

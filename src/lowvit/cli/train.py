@@ -49,8 +49,8 @@ def print_summary(summary: Summary, quantized: bool) -> None:
 
 
 def train_and_print(job: Job, show_widths: bool) -> None:
-    devices.keep_freed_memory()
-    summary = train(job, devices.current())
+    # Not while calibrating, where keeping what is freed would raise the peak by a gigabyte.
+    summary = train(job, devices.current(), before_steps=devices.keep_freed_memory)
     if distributed.rank() == 0:
         if show_widths:
             print_widths(load(job.run.out))

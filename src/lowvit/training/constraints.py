@@ -48,7 +48,7 @@ class Constraints:
             min(max(round(options.settle_widths_at * steps), first_step + 1), steps) if self.widths else 0
         )
         freezes = options.freeze_above is not None
-        tracked = (options.track_oscillation or freezes) and quantized_weights(model)
+        tracked = steps and (options.track_oscillation or freezes) and quantized_weights(model)
         self.oscillation = Oscillation(model, freezes) if tracked else None
         self.penalty = torch.zeros(())
 

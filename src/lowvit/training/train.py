@@ -1,5 +1,6 @@
 """Run a job. A new run and a resumed one take the same path: both start from the checkpoint in the folder."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import torch
@@ -171,7 +172,7 @@ def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, d
         return loop.run(upcoming, reference)
 
 
-def train(job: Job, device: torch.device) -> Summary:
+def train(job: Job, device: torch.device, before_steps: Callable[[], None] = lambda: None) -> Summary:
     """Returns the run's summary."""
     folder = job.run.out
     with ExitStack() as stack:
@@ -187,4 +188,5 @@ def train(job: Job, device: torch.device) -> Summary:
         stack.enter_context(run_folder.logging_to(folder, device))
         if not resuming:
             distributed.on_first(lambda: create_run(job, training, validation, device))
+        before_steps()
         return _train_from_checkpoint(job, training, validation, device)

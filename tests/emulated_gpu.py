@@ -104,7 +104,9 @@ def _run(func, args, kwargs):
     if target and kwargs.get("generator") is not None:
         raise RuntimeError(f"Expected a generator of the device, in {func}.")
     host_args, host_kwargs = tree_map(lambda x: x.values_on_host if isinstance(x, OnDevice) else x, (args, kwargs))
-    result = func(*host_args, **host_kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
+    result = func(
+        *host_args, **host_kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") and target else {})
+    )
     if not target or (func is aten.copy_.default and not isinstance(args[0], OnDevice)):
         return args[0] if func is aten.copy_.default else result
     wrapped = tree_map(lambda x: OnDevice(x) if isinstance(x, torch.Tensor) else x, result)
@@ -119,6 +121,9 @@ class _Factories(TorchDispatchMode):
 class _Backend(_DummyBackendModule):
     def get_device_properties(self, device):
         return SimpleNamespace(total_memory=settings.memory)
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16]
 
     def get_device_name(self, device):
         return "Emulated GPU"

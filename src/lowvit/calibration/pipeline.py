@@ -94,7 +94,7 @@ def calibrate(
     if options.rotate:
         reference, is_rotated = remove_outliers(reference, structure, _first(chunks, 32), seed)
         if not is_rotated:
-            even_out_channels(reference, plan, _first(chunks, 32))
+            even_out_channels(reference, plan, structure.blocks, _first(chunks, 32))
         structure = structure_of(reference, images)
     plan, task = plan_for(reference, structure, quant), task_for(model, outputs(reference, images[:1]))
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.console import log
+from lowvit.quant.blocks import within
 from lowvit.quant.convert import Plan
-from lowvit.quant.edits import edit
+from lowvit.quant.edits import edit, edits_of
 from lowvit.quant.running import hooked, outputs
 
 _POWERS = (0.0, 0.25, 0.5, 0.75)  # of a channel's range. At 1, a channel that a new image drives harder would clip.
@@ -26,7 +27,7 @@ def _noise(weight: Tensor, peaks: Tensor, squares: Tensor, scale: Tensor, bits: 
 
 
 @torch.no_grad()
-def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> None:
+def even_out_channels(model: nn.Module, plan: Plan, blocks: list[str], chunks: list[Tensor]) -> None:
     bits: dict[Any, tuple[int, int]] = {
         layer: (planned.specs["input"].bits, planned.specs["weight"].bits if "weight" in planned.specs else 32)
         for name, planned in plan.items()
@@ -44,7 +45,6 @@ def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> Non
     with hooked(bits, before=see):
         for chunk in chunks:
             outputs(model, chunk)
-    count = 0
     for layer, widths in bits.items():
         peak, weight = peaks[layer], layer.weight.movedim(1, -1)
         shares = (peak / peak.max().clamp_min(1e-20)).clamp_min(0.02)  # a quiet channel may only have been idle
@@ -55,6 +55,10 @@ def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> Non
             edit(layer, "scale")
             layer.input_scale.view(-1).mul_(shares**-best)
             weight.mul_(shares**best)
-            count += 1
-    if count:
-        log.warning("No stream is rotated, so %d layers get a factor for each input channel instead.", count)
+    scaled = [name for name, kinds in edits_of(model).items() if "scale" in kinds]
+    # Blocks share compiled graphs, and torch does not notice a hook that only some of them have.
+    inner = {name.removeprefix(block) for block in blocks for name in scaled if within(name, block)}
+    for name in {block + suffix for block in blocks for suffix in inner} & plan.keys():
+        edit(model.get_submodule(name), "scale")
+    if scaled:
+        log.warning("No stream is rotated, so %d layers get a factor for each input channel instead.", len(scaled))

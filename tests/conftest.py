@@ -71,3 +71,9 @@ def train(tmp_path, data, model_file):
         return tmp_path / out
 
     return train
+
+
+@pytest.fixture
+def shallow_sret(monkeypatch):
+    """SReT's depth is not one of its arguments."""
+    monkeypatch.setattr("lowvit.models.sret._DEPTHS", (1, 2, 1))

@@ -38,7 +38,7 @@ SWIN = {"architecture": "swin_tiny_patch4_window7_224"}
         ({"norm_layer": "rmsnorm"}, [], ["residual stream"]),
     ],
 )
-def test_transforms_keep_all_outputs_or_say_that_they_were_skipped(model, bases, skipped, caplog):
+def test_transforms_keep_all_outputs_or_say_that_they_were_skipped(model, bases, skipped, caplog, shallow_sret):
     original = tiny(**model)
     side = original.card.preprocessing.size[0]
     model, unseen = rotated(original, images(16, side)), images(8, side, seed=5)

@@ -109,7 +109,7 @@ def test_every_option_lowers_to_checked_integer_kernels(options):
         {"architecture": "deit_tiny_distilled_patch16_224"},
     ],
 )
-def test_other_architectures_export(tmp_path, model):
+def test_other_architectures_export(tmp_path, shallow_sret, model):
     model = quantized(8, 8, model=tiny(**model), calib="quick")
     x = images(5, model.card.preprocessing.size[0])
     lowvit.export_onnx(model, tmp_path / "m.onnx")

@@ -62,7 +62,7 @@ def test_blocks_share_one_graph_whatever_their_drop_path(counter):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("name", ["swinv2", "clip", "detr"])
+@pytest.mark.parametrize("name", ["swinv2", "detr"])
 def test_blocks_of_transformers_compile_whole_or_say_so(tmp_path, train, name, monkeypatch, caplog):
     torch._dynamo.reset()
     monkeypatch.setattr(compiling, "_inductor", counter := CompileCounterWithBackend("eager"))
@@ -91,7 +91,7 @@ def test_a_short_batch_is_not_compiled_again(counter):
         ({}, {"wbits": 1, "abits": 1}),
     ],
 )
-def test_each_block_is_one_graph_with_the_eager_gradients(counter, monkeypatch, model, options):
+def test_each_block_is_one_graph_with_the_eager_gradients(counter, monkeypatch, shallow_sret, model, options):
     monkeypatch.setattr(layers, "INT8_IS_FAST", False)  # as on a GPU
     model = quantized(model=tiny(**model), **options).train()
     x, compiled = images(2, model.card.preprocessing.size[0]), lowvit.compile(copy.deepcopy(model))

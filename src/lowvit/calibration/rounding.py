@@ -90,7 +90,7 @@ def _some_windows(layer: QConv2d, x: Tensor, output: Tensor, seed: int) -> tuple
     """What some pixels of ``output`` read of ``x``, and those pixels, each as (images, pixels, values)."""
     height, width = output.shape[2:]
     picked = torch.randperm(height * width, generator=torch.Generator().manual_seed(seed))[:_PIXELS].to(x.device)
-    windows = F.pad(x, [int(size) for size in reversed(layer.padding) for _ in range(2)])
+    windows = F.pad(x, [int(layer.padding[axis]) for axis in (1, 1, 0, 0)])
     for axis, size, stride, gap in zip((2, 3), layer.kernel_size, layer.stride, layer.dilation, strict=True):
         windows = windows.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
     return windows[:, :, picked // width, picked % width].transpose(1, 2).flatten(2), output.flatten(2)[:, :, picked].mT

@@ -36,7 +36,8 @@ class Tower(NamedTuple):
 def _base_class(family: str) -> str:
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-    return MODEL_MAPPING_NAMES.get(family, family)
+    names = MODEL_MAPPING_NAMES.get(family, family)
+    return names if isinstance(names, str) else names[0]
 
 
 def _clip_tower(config: Any) -> Tower:

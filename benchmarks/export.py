@@ -19,13 +19,18 @@ from lowvit.export.exporters import quiet_session
 from lowvit.export.onnx.check import INTEGER_KERNELS, optimised_operators
 
 
+def write_dynamic_int8(source, target):
+    quant_pre_process(source, target, skip_symbolic_shape=True)
+    quantize_dynamic(target, target, ["MatMul"], weight_type=QuantType.QInt8)
+    return target
+
+
 def write_files(name, folder):
     is_run = Path(name).is_dir()
     stock = lowvit.load(Path(name, "float.safetensors")) if is_run else lowvit.load(name, pretrained=False)
     images = torch.randn(4, 3, *stock.card.preprocessing.size)
     lowvit.export_onnx(stock, folder / "float.onnx")
-    quant_pre_process(folder / "float.onnx", folder / "prepared", skip_symbolic_shape=True)
-    quantize_dynamic(folder / "prepared", folder / "dynamic-int8.onnx", ["MatMul"], weight_type=QuantType.QInt8)
+    write_dynamic_int8(folder / "float.onnx", folder / "dynamic-int8.onnx")
     for bits in [None] if is_run else [4, 2]:
         model = lowvit.quantize(copy.deepcopy(stock), bits, bits, calibration=images, calib="ranges") if bits else None
         stem = f"w{bits}a{bits}" if bits else "run"

@@ -1,5 +1,6 @@
 """Tiny models and folders, so that tests need no network and run in moments."""
 
+import copy
 import json
 
 import numpy as np
@@ -7,11 +8,11 @@ import torch
 from PIL import Image
 
 import lowvit
-from lowvit.calibration.transforms import remove_outliers
+from lowvit.calibration.pipeline import CalibrationOptions, calibrate
 from lowvit.cli.main import run
 from lowvit.models.build import build
 from lowvit.models.card import Card, Preprocessing
-from lowvit.models.structure.deriving import structure_of
+from lowvit.quant.options import QuantOptions
 
 CLASSES = ("blue", "green", "red")
 SIDE = 16
@@ -47,7 +48,8 @@ def quantized(wbits=4, abits=4, model=None, **options):
 
 
 def rotated(model, x):
-    return remove_outliers(model, structure_of(model, x), [x], seed=0)[0]
+    """The float model after every transform that folds into its weights."""
+    return calibrate(copy.deepcopy(model), x, QuantOptions(wbits=8), CalibrationOptions())
 
 
 def write_images(folder, count, classes=CLASSES, seed=0):

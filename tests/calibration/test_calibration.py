@@ -9,10 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowvit
 from lowvit import LowvitError
 from lowvit.calibration.fitting import fit_to_float
-from lowvit.calibration.importance import Importance
 from lowvit.calibration.ranges import RangeFit
-from lowvit.calibration.reconstruction import reconstruct
-from lowvit.calibration.replay import Replay
 from lowvit.calibration.rounding import WeightFit
 from lowvit.models.structure.deriving import structure_of
 from lowvit.quant.edits import edits_of
@@ -43,7 +40,7 @@ def test_transforms_keep_all_outputs_or_say_that_they_were_skipped(model, bases,
     side = original.card.preprocessing.size[0]
     model, unseen = rotated(original, images(16, side)), images(8, side, seed=5)
     torch.testing.assert_close(lowvit.outputs(model, unseen), lowvit.outputs(original, unseen), atol=1e-4, rtol=0)
-    assert list(dict.fromkeys(record.args[0] for record in caplog.records)) == skipped
+    assert list(dict.fromkeys(r.args[0] for r in caplog.records if "Not rotating" in r.msg)) == skipped
     assert [name for name, kinds in edits_of(model).items() if "basis" in kinds] == bases
     if "residual stream" not in skipped:
         assert all((m.weight == 1).all() for name, m in model.named_modules() if name.endswith(("norm1", "norm2")))
@@ -89,7 +86,7 @@ def test_without_a_rotation_a_loud_channel_is_evened_out(tmp_path, caplog):
         model[2].weight.data[:, 3] /= 30
         return model
 
-    assert _error(loud()) < 0.3 * _error(loud(), rotate=False) and "a factor for each input channel" in caplog.text
+    assert _error(loud()) < 0.3 * _error(loud(), rotate=False) and "at run time" in caplog.text
     model = lowvit.quantize(loud(), 4, 4, calibration=images())
     assert not model[2].input_quantizer.spec.signed
     lowvit.save(model, tmp_path / "m", packed=True)
@@ -139,20 +136,9 @@ def test_a_block_undoes_error_that_the_residual_stream_came_with():
     assert (model.forward_features(x) - original.forward_features(x)).mean((0, 1)).abs().max() < 0.05
 
 
-def test_reconstruction_brings_a_block_closer_and_keeps_its_codes():
-    model, x = quantized(), images(64)
-    replay, block = Replay(model, structure_of(tiny(), x).parts, [x]), model.blocks[0]
-    with torch.no_grad():
-        replay.next_part()
-        replay.next_part()
-        before, weight = replay.run(0), block.mlp.fc1.weight.clone()
-        reconstruct(replay, [target := before + 0.1], Importance(model, [x], Classes(), {block: 1}), 60, 0)
-        after = replay.run(0)
-    assert (after - target).square().mean() < 0.8 * (before - target).square().mean()
-    assert torch.equal(block.mlp.fc1.weight, weight)
-
-
-@pytest.mark.parametrize("spec", [Spec(4, offset=True, groups=2), Spec(4, False, True, by_token=True)])
+@pytest.mark.parametrize(
+    "spec", [Spec(4, offset=True, groups=2), Spec(4, False, True, by_token=True), Spec(4, by_token=True)]
+)
 def test_ranges_gathered_in_chunks_are_as_good_as_those_of_all_values_at_once(spec):
     x = (
         torch.randn(64, 2, 50, 32, generator=torch.Generator().manual_seed(0))

@@ -51,7 +51,7 @@ def test_rotations_are_judged_by_the_size_of_the_output(scale, caplog):
     for parameter in model.head.parameters():
         parameter.data *= scale
     rotated(model, images())
-    assert not caplog.records
+    assert "Not rotating" not in caplog.text
     model.norm.register_forward_hook(lambda norm, args, output: output + 0.01 * output.roll(1, -1))
     rotated(model, images())
     assert "residual stream of blocks.0: logits of up to" in caplog.text
@@ -105,7 +105,7 @@ def test_running_out_of_memory_names_the_flag_to_change(train, monkeypatch, erro
         monkeypatch.context() as patch,
         pytest.raises(LowvitError, match=r"out of memory while calibrating.*--calib-images"),
     ):
-        patch.setattr("lowvit.calibration.pipeline.remove_outliers", fail)
+        patch.setattr("lowvit.calibration.pipeline.rotate_streams", fail)
         train("--wbits 4")
     with (
         monkeypatch.context() as patch,

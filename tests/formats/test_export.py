@@ -31,6 +31,8 @@ OPTIONS = [
     {"input_steps": "token", "override": ["blocks.1.*=w8a8"]},
     {"input_steps": "token", "wbits": None},
     {"input_steps": "token", "learn_widths": "layer"},
+    {"mix": True},
+    {"mix": True, "rotate": False, "wbits": 3, "abits": 3, "softmax": "plain", "exclude": ["blocks.0.*.v"]},
     {"wbits": 4, "abits": None},
     {"wbits": None, "abits": 4},
     {"learn_widths": "head", "offsets": "all"},
@@ -94,9 +96,8 @@ def test_every_option_lowers_to_checked_integer_kernels(options):
     check_layers(model, lowered, images(5))
     operators = optimised_operators(lowered.proto.SerializeToString())
     # Of 14 products, those with a float operand cannot be integer.
-    expected = (
-        0 if options.get("abits", 4) is None else 4 if None in options.values() else 9 if "exclude" in options else 14
-    )
+    excluded = {0: 0, 1: 1, 2: 5}[len(options.get("exclude", ()))]
+    expected = 0 if options.get("abits", 4) is None else 4 if None in options.values() else 14 - excluded
     assert sum(operators[kernel] for kernel in INTEGER_KERNELS) == expected == 14 - lowered.float_products
     assert {node.domain for node in lowered.proto.graph.node} == {""}
 

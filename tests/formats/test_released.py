@@ -67,7 +67,7 @@ def test_models_of_version_2_give_their_logits(name):
     torch.testing.assert_close(lowvit.load(V2 / name)(images(4, 8)), expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["dinov2.safetensors", "dinov2.onnx", "siglip.safetensors", "swinv2.safetensors"])
+@pytest.mark.parametrize("name", sorted(path.name for path in V2.glob("families/[!e]*")))
 def test_edited_and_transformers_models_of_version_2_give_their_outputs(name):
     expected = {
         k.partition("/")[2]: t

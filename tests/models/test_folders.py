@@ -211,3 +211,11 @@ def test_a_saved_model_needs_nothing_of_its_folder(tmp_path):
     shutil.rmtree(tmp_path / "secret-place")
     assert b"secret-place" not in (tmp_path / "m").read_bytes()
     torch.testing.assert_close(lowvit.load(tmp_path / "m")(images(2, SIDE)).pred_boxes, own(images(2, SIDE)).pred_boxes)
+
+
+def test_a_pooler_that_the_classifier_reads_must_be_in_the_file(tmp_path):
+    save_family("beit", tmp_path)
+    kept = {key: t for key, t in load_file(tmp_path / "model.safetensors").items() if "pooler" not in key}
+    save_file(kept, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(LowvitError, match=r"missing: .*pooler"):
+        lowvit.load(tmp_path)

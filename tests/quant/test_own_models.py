@@ -65,11 +65,11 @@ def test_attention_that_is_written_out_is_quantized_as_sdpa_is(tmp_path, options
     close(lowvit.load(tmp_path / "m.onnx")(images()), fused(images()), 0.01)
 
 
-@pytest.mark.parametrize("softmax", ["peak", "plain"])
-def test_a_query_whose_keys_are_all_hidden_gives_what_sdpa_gives(tmp_path, softmax):
+@pytest.mark.parametrize("options", [{}, {"softmax": "plain"}, {"abits": 6, "override": "*=a8", "mix": True}])
+def test_a_query_whose_keys_are_all_hidden_gives_what_sdpa_gives(tmp_path, options):
     model = Own(lambda: Attends(False, torch.ones(16, 16, dtype=torch.bool).tril(-1)), lambda pooled, tokens: tokens)
     expected = model(images())
-    lowvit.quantize(model, 8, 8, calibration=images(), softmax=softmax, calib="quick")
+    lowvit.quantize(model, 8, calibration=images(), calib="quick", **{"abits": 8} | options)
     model(images()).sum().backward()
     assert all(p.grad.isfinite().all() for p in model.blocks.parameters())
     lowvit.export_onnx(model, tmp_path / "m.onnx", example=images())

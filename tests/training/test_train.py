@@ -176,6 +176,19 @@ def test_ending_below_the_start_is_reported(train, capsys):
     assert "below its calibrated start" in capsys.readouterr().out and scores["best"]["step"] == 0
 
 
+@pytest.mark.parametrize(("taught", "step"), [(False, 6), (True, 12)])
+def test_the_best_state_is_the_closest_to_float_unless_another_model_teaches(
+    train, model_file, monkeypatch, taught, step
+):
+    scripted = iter([(100, 0), (80, 0.3), (70, 0.1), (90, 0.2), (60, 0.4)])  # float, the start, and three epochs
+    monkeypatch.setattr(
+        "lowvit.training.train.evaluate",
+        lambda *args: dict(zip(("top1", "kl"), next(scripted), strict=True), images=1),
+    )
+    run = train(W4, "--epochs 3", *(["--teacher", model_file] if taught else []))
+    assert summary(run)["scores"]["best"]["step"] == step
+
+
 def test_the_folder_explains_and_replays_the_run(train, tmp_path):
     run = train(W4, "--epochs 2 --keep-every 2 --preview-every 40 --log-every 16 --exclude", "head")
     config = yaml.safe_load((run / "config.yaml").read_text())

@@ -7,7 +7,7 @@ from torch import nn
 
 from lowvit.analysis.sensitivity import operands
 from lowvit.errors import LowvitError
-from lowvit.quant.bitops import stored_bytes
+from lowvit.quant.bitops import mixer_bitops, stored_bytes
 from lowvit.quant.layers import Weighted, quantized_layers
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, STEP_PER_BIT
 
@@ -34,6 +34,7 @@ class Allocator:
             else:
                 for left, right in ("q", "k"), ("softmax", "v"):
                     self.products.append(_Product((f"{name}.{left}", f"{name}.{right}"), layer.plan.macs / 2, 0))
+        self.other_bitops = sum(mixer_bitops(layer.plan) for layer in quantized_layers(model).values())
         self.other_bytes = stored_bytes(model) - sum(self._bytes(p, self.present) for p in self.products)
 
     @staticmethod
@@ -45,7 +46,7 @@ class Allocator:
         return product.weights * widths.get(product.operands[1], 0) / 8
 
     def bitops(self, widths: Widths) -> float:
-        return sum(self._bitops(product, widths) for product in self.products)
+        return self.other_bitops + sum(self._bitops(product, widths) for product in self.products)
 
     def bytes(self, widths: Widths) -> float:
         return self.other_bytes + sum(self._bytes(product, widths) for product in self.products)
@@ -75,7 +76,7 @@ class Allocator:
             spare -= price
 
     def for_bitops(self, budget: float) -> Widths:
-        if widths := self._spend(list(self.present), self._bitops, budget):
+        if widths := self._spend(list(self.present), self._bitops, budget - self.other_bitops):
             return widths
         least = self.bitops(dict.fromkeys(self.present, MIN_LEARNED_BITS)) / 1e9
         raise LowvitError(f"Even 2 bits everywhere takes {least:.4g} G BitOps. Raise --bitops-budget.")

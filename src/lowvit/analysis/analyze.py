@@ -21,7 +21,7 @@ from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.splits import DataOptions
 from lowvit.models.card import card_of
 from lowvit.quant.bitops import learned_widths
-from lowvit.quant.convert import apply_plan, plan_of
+from lowvit.quant.convert import convert_like, plan_of
 from lowvit.quant.running import evaluating
 from lowvit.tasks.table import task_of
 
@@ -65,7 +65,7 @@ def analyze(
     preprocessing, plan = card_of(model).preprocessing, plan_of(model)
     task = task_of(card_of(model))
     converted = copy.deepcopy(float_model).to(device)
-    apply_plan(converted, plan)
+    convert_like(converted, model)
     with evaluating(converted), evaluating(model.to(device)):
         parts = list_parts(converted, torch.zeros(1, 3, *preprocessing.size, device=device))
         affordable = _MACS / len(parts) / sum(layer.macs for layer in plan.values())

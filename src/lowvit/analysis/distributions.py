@@ -37,7 +37,7 @@ def describe_all(model: nn.Module, images: Tensor) -> dict[str, Any]:
     def see(module: nn.Module, args: tuple) -> None:
         pairs: Any = [(module, args[0])]
         if isinstance(module, Weighted):
-            pairs = [(module.input_quantizer, args[0]), (module.weight_quantizer, module.weight)]
+            pairs = [(module.input_quantizer, module.mixed(args[0])), (module.weight_quantizer, module.weight)]
         found.update({q: describe(q, x) for q, x in pairs if q is not None and q not in found})
 
     layers = quantized_layers(model).values()

@@ -12,6 +12,7 @@ from lowvit.calibration.planning import make_plan
 from lowvit.console import log
 from lowvit.models.card import card_of
 from lowvit.quant.convert import Plan, plan_of
+from lowvit.quant.mixing import mixers
 from lowvit.quant.options import SIDE_OPTIONS, QuantOptions
 from lowvit.quant.quantizer import quantizers
 
@@ -29,10 +30,11 @@ def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.
         given["input_steps"] = "token"  # auto might choose otherwise at other widths
     quant = QuantOptions(**given, override=tuple(stored["override"]), exclude=tuple(stored["exclude"]))
     image = torch.zeros(1, 3, *card_of(model).preprocessing.size)
-    if _layout(make_plan(copy.deepcopy(float_model), image, quant)) != _layout(plan_of(model)):
+    mixings = {name: mixer.mixing for name, mixer in mixers(model).items()}
+    if _layout(make_plan(copy.deepcopy(float_model), image, quant, mixings)) != _layout(plan_of(model)):
         log.warning("This run kept the quantizers of its --model. Add the options that shaped those to the config.")
     for name in quant.without_effect():
         del given[name]
-    given |= {name: stored[name] for name in ("img_size", *(field.name for field in fields(CalibrationOptions)))}
+    given |= {name: stored.get(name) for name in ("img_size", *(field.name for field in fields(CalibrationOptions)))}
     defaults = vars(QuantOptions()) | vars(CalibrationOptions())
     return {name: value for name, value in given.items() if value != defaults.get(name)}

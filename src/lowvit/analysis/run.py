@@ -15,6 +15,7 @@ from lowvit.tasks.table import task_named
 from lowvit.training import run_folder
 from lowvit.training.metrics import read_metrics
 from lowvit.training.source_model import nominal_widths
+from lowvit.training.state import is_worse
 
 
 class Run:
@@ -25,6 +26,7 @@ class Run:
         self.shown = self.scores.get("best", self.scores["last"])  # that of the checkpoint which the run stands for
         self.task = task_named(self.summary["task"])
         self.column, self.headline = self.task.columns[self.task.headline], self.shown[self.task.headline]
+        self.ended_worse = is_worse(self.scores["last"], self.scores["start"], self.summary)
         self.model = load_torch_model(folder)
         self.card = card_of(self.model)
         self.widths = "W{}A{}".format(*(bits or 32 for bits in nominal_widths(self.model))).replace("W32A32", "float")

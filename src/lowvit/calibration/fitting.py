@@ -1,37 +1,26 @@
 """The loop of calibration. For each part of a model: take its inputs, run the passes, move on."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowvit.calibration.importance import Importance
 from lowvit.calibration.ranges import RangeFit, fit_weight
-from lowvit.calibration.reconstruction import reconstruct
 from lowvit.calibration.replay import Reached, Replay
 from lowvit.calibration.rounding import WeightFit
+from lowvit.calibration.store import BlockStore
 from lowvit.console import log, track
 from lowvit.models.structure.deriving import Structure
 from lowvit.quant.blocks import within
-from lowvit.quant.layers import QConv2d, Weighted, quantized_weights
-from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers, set_enabled
-from lowvit.quant.running import hooked, output_tensor, outputs
+from lowvit.quant.layers import QConv2d, Weighted, activation_readers, quantized_weights
+from lowvit.quant.quantizer import Quantizer, set_enabled
+from lowvit.quant.running import hooked, outputs
 from lowvit.tasks.task import Task
 
 _RANGE_CHUNKS = 16  # that fit the steps while weights are refitted: one or two numbers need no more
 _LEAST_GAIN = 1e-3  # a weaker branch would need huge weights to correct the stream
-
-
-class BlockStore(Protocol):
-    """Keeps the state dict of each finished part, so that a stopped calibration can continue."""
-
-    def read(self, name: str) -> dict[str, Tensor] | None: ...
-    def write(self, name: str, block: dict[str, Tensor]) -> None: ...
-
-
-def _activation_quantizers(model: nn.Module) -> list[Quantizer]:
-    return [quantizer for quantizer in quantizers(model).values() if not isinstance(quantizer, WeightQuantizer)]
 
 
 def _is_refitted(layer: nn.Module) -> bool:
@@ -56,26 +45,24 @@ def _fit_activations(
 
     Each is first fitted to one chunk and switched on, so that those after it see its errors.
     """
-    waiting = [quantizer for quantizer in _activation_quantizers(part) if not quantizer.enabled]
-    # A layer on the integer path does not call its input quantizer, so watch the layer.
-    watched: dict[nn.Module, Any] = {m: m.input_quantizer for m in part.modules() if isinstance(m, Weighted)}
-    watched = {m: q for m, q in watched.items() if q in waiting} | {q: q for q in waiting}
+    watched = {module: quantizer for module, quantizer in activation_readers(part).items() if not quantizer.enabled}
     fits: dict[Quantizer, RangeFit] = {}
     seen: set[Quantizer] = set()  # in this chunk
 
     def reach(module: nn.Module, args: tuple[Tensor, ...]) -> None:
         if (quantizer := watched.get(module)) and quantizer not in seen:
             seen.add(quantizer)
-            weights = importance.tokens(quantizer, index, args[0]) * importance.channels(quantizer, args[0])
-            fits.setdefault(quantizer, RangeFit(quantizer, chunks)).add(args[0], weights)
+            x = module.mixed(args[0]) if isinstance(module, Weighted) else args[0]
+            weights = importance.tokens(quantizer, index, x) * importance.channels(quantizer, x)
+            fits.setdefault(quantizer, RangeFit(quantizer, chunks)).add(x, weights)
             if not quantizer.enabled:
                 fits[quantizer].fit()
                 quantizer.enabled = True
-        if module is until or len(seen) == len(waiting):
+        if module is until or len(seen) == len(watched):
             raise Reached
 
     with hooked({*watched, *([until] if until else [])}, before=reach):
-        for index in range(chunks if waiting else 0):
+        for index in range(chunks if watched else 0):
             seen.clear()
             run(index)
             if not fits:
@@ -88,7 +75,7 @@ def _fit_activations(
 def fit_ranges(model: nn.Module, chunks: list[Tensor], task: Task) -> None:
     """Fit the steps of a converted model in one pass, leaving its weights alone."""
     set_enabled(model, False)
-    importance = Importance(model, chunks, task, dict.fromkeys(_activation_quantizers(model), len(chunks)))
+    importance = Importance(model, chunks, task, dict.fromkeys(activation_readers(model).values(), len(chunks)))
     _fit_weight_ranges(model)
     progress = track(chunks, "Calibrating", len(chunks), "batches")
 
@@ -109,11 +96,8 @@ class _Refitter:
     ) -> None:
         self.model, self.reference, self.structure, self.chunks = model, reference, structure, chunks
         self.range_chunks = min(len(chunks), _RANGE_CHUNKS)
-        watched: dict[nn.Module, int] = dict.fromkeys(_activation_quantizers(model), self.range_chunks)
-        whole = [
-            *(m for m in model.modules() if isinstance(m, nn.Linear) and _is_refitted(m)),
-            *map(model.get_submodule, structure.blocks),
-        ]
+        watched: dict[nn.Module, int] = dict.fromkeys(activation_readers(model).values(), self.range_chunks)
+        whole = [m for m in model.modules() if isinstance(m, nn.Linear) and _is_refitted(m)]
         self.importance = Importance(model, chunks, task, watched | dict.fromkeys(whole, len(chunks)))
         self.ours, self.theirs = (Replay(each, structure.parts, chunks) for each in (model, reference))
 
@@ -125,31 +109,47 @@ class _Refitter:
         gains = self.reference.state_dict()[branch.scale].unique() if branch.scale else torch.ones(1)
         return (branch.norm, gains.item()) if len(gains) == 1 and gains.abs() > _LEAST_GAIN else None
 
-    def _watch(self, replay: Replay, index: int, layer: str, norm: str | None, finish: bool = False) -> list[Tensor]:
-        """The float layer's output or our layer's input, and before it the input of ``norm``."""
+    @staticmethod
+    def _inputs(replay: Replay, index: int, names: list[str]) -> list[Tensor]:
+        """Of the modules with these ``names``, which run in that order."""
         seen: dict[nn.Module, Tensor] = {}
-        target, norms = replay.model.get_submodule(layer), [replay.model.get_submodule(norm)] if norm else []
 
-        def keep(module: nn.Module, args: tuple, output: Tensor | None = None) -> None:
-            seen.setdefault(module, (args[0] if output is None else output).clone())
-            if module is target and not finish:
+        def keep(module: nn.Module, args: tuple) -> None:
+            seen.setdefault(module, args[0].clone())
+            if len(seen) == len(names):
                 raise Reached
 
-        inputs, results = ([*norms, target], []) if replay is self.ours else (norms, [target])
-        with hooked(inputs, before=keep), hooked(results, after=keep):
-            replay.finish(index) if finish else replay.run(index)
+        with hooked(map(replay.model.get_submodule, names), before=keep):
+            replay.run(index)
+        return list(seen.values())
+
+    def _targets(self, index: int, norms: list[str], layer: str, finish: bool) -> list[Tensor]:
+        """In the float model, the inputs of ``norms`` and then the output of ``layer``."""
+        seen: dict[nn.Module, Tensor] = {}
+
+        def keep_input(norm: nn.Module, args: tuple) -> None:
+            seen.setdefault(norm, args[0].clone())
+
+        def keep_output(module: nn.Module, args: tuple, output: Tensor) -> None:
+            seen.setdefault(module, output.clone())
+            if not finish:
+                raise Reached
+
+        module = self.reference.get_submodule
+        with hooked(map(module, norms), before=keep_input), hooked([module(layer)], after=keep_output):
+            self.theirs.finish(index) if finish else self.theirs.run(index)
         return list(seen.values())
 
     def _refit(self, name: str, is_last: bool) -> None:
         part = self.structure.parts[self.ours.place]
         layer: Any = self.model.get_submodule(name)
         norm, gain = (not part.is_shared and self._stream_before(name, part.name)) or (None, 1.0)
-        fit = WeightFit(layer, sum(map(len, self.chunks)))
+        fit, norms = WeightFit(layer, sum(map(len, self.chunks))), [norm] if norm else []
         for index, chunk in enumerate(self.chunks):
-            *our_stream, x = self._watch(self.ours, index, name, norm)
+            *our_stream, x = self._inputs(self.ours, index, [*norms, name])
             wanted = None
             if not part.is_shared:  # undoing the errors before one use would harm the others
-                *their_stream, wanted = self._watch(self.theirs, index, name, norm, finish=is_last)
+                *their_stream, wanted = self._targets(index, norms, name, finish=is_last)
                 if norm:  # a branch should also undo the error that the stream already has
                     wanted += (their_stream[0] - our_stream[0]).reshape(wanted.shape) / gain
             importance = None if isinstance(layer, QConv2d) else self.importance.tempered(layer, index, x)
@@ -160,7 +160,7 @@ class _Refitter:
         self.ours.next_part()
         self.theirs.next_part()
 
-    def fit_part(self, steps: int, seed: int) -> None:
+    def fit_part(self) -> None:
         part, module = self.structure.parts[self.ours.place], self.ours.module
         inside = [p.module for p in self.structure.products if p.kind == "layer" and within(p.module, part.name)]
         off = {name for name, (_, quantizer) in quantized_weights(self.model).items() if not quantizer.enabled}
@@ -169,9 +169,6 @@ class _Refitter:
             _fit_activations(module, self.ours.run, self.range_chunks, self.importance, self.model.get_submodule(name))
             self._refit(name, is_last=name == layers[-1])
         _fit_activations(module, self.ours.run, self.range_chunks, self.importance)
-        if steps and part.name in self.structure.blocks and not part.is_shared:
-            targets = [output_tensor(self.theirs.finish(index)) for index in range(len(self.chunks))]
-            reconstruct(self.ours, targets, self.importance, steps, seed)
 
 
 @torch.no_grad()
@@ -181,26 +178,26 @@ def fit_to_float(
     structure: Structure,
     chunks: list[Tensor],
     task: Task,
-    steps: int = 0,
-    seed: int = 0,
     store: BlockStore | None = None,
 ) -> None:
-    """Fit steps and weights so that each layer gives what it does in ``reference``, then train blocks for ``steps``."""
+    """Fit steps and weights so that each layer gives what it does in ``reference``."""
     set_enabled(model, False)
-    refitter, finished = _Refitter(model, reference, structure, chunks, task), set()
+    names = dict.fromkeys(part.name for part in structure.parts)
+    finished = {name: state for name in names if store and (state := store.read(name)) is not None}
+    refitter = None if len(finished) == len(names) else _Refitter(model, reference, structure, chunks, task)
     _fit_weight_ranges(model, skipped=_is_refitted)
-    for name in dict.fromkeys(part.name for part in structure.parts):
-        if store and (state := store.read(name)) is not None:
-            model.get_submodule(name).load_state_dict(state)
-            set_enabled(model.get_submodule(name), True)
-            finished.add(name)
+    for name, state in finished.items():
+        model.get_submodule(name).load_state_dict(state)
+        set_enabled(model.get_submodule(name), True)
     if finished:
-        done = len(finished.intersection(structure.blocks))
+        done = len(finished.keys() & structure.blocks)
         log.warning("Continuing a calibration that had finished %d of %d blocks.", done, len(structure.blocks))
+    if refitter is None:
+        return
     for part in track(structure.parts, "Calibrating", len(structure.parts), "parts"):
         refitter.next_part()
         if part.name not in finished:
-            refitter.fit_part(steps, seed)
-            finished.add(part.name)
+            refitter.fit_part()
+            finished[part.name] = model.get_submodule(part.name).state_dict()
             if store:
-                store.write(part.name, model.get_submodule(part.name).state_dict())
+                store.write(part.name, finished[part.name])

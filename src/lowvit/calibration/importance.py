@@ -1,14 +1,14 @@
 """How much each activation matters to the model's outputs, from its gradients. Needs no labels."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lowvit.calibration.gradients import backpropagate
 from lowvit.console import track
-from lowvit.quant.running import hooked, output_tensor, outputs
 from lowvit.tasks.task import Task
 
 _HALF_WEIGHT = 8  # times the median
@@ -45,43 +45,21 @@ class Importance:
         generator = torch.Generator().manual_seed(0)
         needed = chunks[: max(watched.values(), default=0)]
         for index, chunk in enumerate(track(needed, "Weighing activations", len(needed), "batches")):
-            self._add(model, chunk, index, task, {m: n for m, n in watched.items() if index < n}, generator)
+            receivers = {m: partial(self._add, index, count) for m, count in watched.items() if index < count}
+            backpropagate(model, chunk, task, generator, receivers)
         for factors in self._factors.values():
             _normalise(factors.tokens)
             _normalise(factors.channels)
 
-    def _add(
-        self,
-        model: nn.Module,
-        chunk: Tensor,
-        index: int,
-        task: Task,
-        watched: dict[nn.Module, int],
-        generator: torch.Generator,
-    ) -> None:
-        seen: dict[nn.Module, Tensor] = {}
-
-        def keep(module: nn.Module, args: Any, output: Any) -> None:
-            if output_tensor(output).requires_grad:
-                seen.setdefault(module, output_tensor(output))
-
-        with torch.enable_grad(), hooked(watched, after=keep):
-            found = outputs(model, chunk.clone().requires_grad_())
-        directions = task.directions({name: tensor.detach() for name, tensor in found.items()}, generator)
-        names = [name for name in directions if found[name].requires_grad]
-        if not (names and seen):
-            return
-        grads = torch.autograd.grad(
-            [found[name] for name in names], list(seen.values()), [directions[n] for n in names], materialize_grads=True
-        )
-        for module, grad in zip(seen, grads, strict=True):
-            if module not in self._factors:
-                # Allocated once: small pieces kept from each pass would pin the large blocks freed around them.
-                tokens = grad.new_empty(self._starts[watched[module]], grad[..., 0].numel() // len(chunk))
-                self._factors[module] = _Factors(tokens, grad.new_zeros(grad.shape[-1]))
-            squares = grad.square().flatten(0, -2)
-            self._rows(module, index).copy_(squares.mean(1).view(len(chunk), -1))
-            self._factors[module].channels += squares.sum(0)
+    def _add(self, index: int, chunks: int, module: nn.Module, output: Tensor, grad: Tensor) -> None:
+        images, grad = self._starts[index + 1] - self._starts[index], grad.flatten(0, -2)
+        if module not in self._factors:
+            # Allocated once: small pieces kept from each pass would pin the large blocks freed around them.
+            tokens = grad.new_zeros(self._starts[chunks], len(grad) // images)
+            self._factors[module] = _Factors(tokens, grad.new_zeros(grad.shape[1]))
+        squares = grad.square()
+        self._rows(module, index).copy_(squares.mean(1).view(images, -1))
+        self._factors[module].channels += squares.sum(0)
 
     def _rows(self, module: nn.Module, index: int) -> Tensor:
         return self._factors[module].tokens[self._starts[index] : self._starts[index + 1]]

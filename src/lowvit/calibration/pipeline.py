@@ -10,19 +10,28 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import devices
-from lowvit.calibration.fitting import BlockStore, fit_ranges, fit_to_float
+from lowvit.calibration.confidence import restore_confidence
+from lowvit.calibration.fitting import fit_ranges, fit_to_float
+from lowvit.calibration.head_rotation import rotate_attentions
+from lowvit.calibration.mixers import Chosen, choose_mixers, is_wide, layers_to_mix
 from lowvit.calibration.planning import plan_for, unfuse
 from lowvit.calibration.ranges import has_outlier_tokens
 from lowvit.calibration.scaling import even_out_channels
-from lowvit.calibration.transforms import remove_outliers
+from lowvit.calibration.statistics import Statistics, gather
+from lowvit.calibration.store import BlockStore
+from lowvit.calibration.stream_rotation import rotate_streams
+from lowvit.calibration.transforms import Trials
+from lowvit.calibration.tuning import tune
+from lowvit.calibration.views import hold_out
 from lowvit.console import log
 from lowvit.errors import LowvitError, check_range, some, suggestion
 from lowvit.models.card import remember_input_size
-from lowvit.models.structure.deriving import structure_of
+from lowvit.models.structure.deriving import Structure, structure_of
 from lowvit.quant.attention import QAttention, use_sdpa
-from lowvit.quant.convert import apply_plan, coverage
+from lowvit.quant.convert import Plan, apply_plan, coverage
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
+from lowvit.quant.mixing import Mixer
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Quantizer
 from lowvit.quant.running import evaluating, outputs
@@ -31,19 +40,23 @@ from lowvit.tasks.task import Task
 
 Model = TypeVar("Model", bound=nn.Module)
 Effort = Literal["ranges", "quick", "thorough"]
+_LOW = 6  # bits
 
 
 @dataclass(frozen=True)
 class CalibrationOptions:
     calib: Effort | None = None
-    """ranges only fits steps; quick also refits each layer to the float model; thorough then trains each block's
-    steps, norms and biases. Default: ranges for a classifier at 7 bits or more, otherwise quick."""
+    """ranges only fits steps; quick also refits each layer to the float model; thorough then trains the weights and
+    steps toward its final features. Default: ranges for a classifier at 7 bits or more, otherwise quick."""
     calib_images: int | None = None
     """Training images to calibrate on. Default at 224 pixels: 32 for ranges, otherwise 256. Up to 1024 smaller ones."""
     calib_steps: int = 100
-    """Optimizer steps for each block in thorough calibration."""
+    """Optimizer steps of thorough calibration, for each block that the model has."""
     rotate: bool = True
     """Spread outliers with rotations that fold into the weights."""
+    mix: bool | None = None
+    """Transform at run time the inputs that no rotation reaches, which keeps more accuracy and takes a little longer.
+    Default: with --rotate, at fixed widths of 6 bits or fewer, if all blocks have 384 channels or more."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, fields="calib_images calib_steps")
@@ -72,6 +85,44 @@ def _first(chunks: list[Tensor], images: int) -> list[Tensor]:
     return chunks[: math.ceil(images / len(chunks[0]))]
 
 
+def _mixed_layers(
+    model: nn.Module, structure: Structure, plan: Plan, quant: QuantOptions, options: CalibrationOptions
+) -> list[str]:
+    layers = layers_to_mix(model, structure, plan, options.rotate)
+    if options.mix is not None:
+        return layers if options.mix else []
+    # Learned widths keep to a budget of BitOps, of which mixers would take a large part.
+    pays = (
+        options.rotate and quant.abits and min(quant.wbits or 8, quant.abits) <= _LOW and quant.learn_widths == "none"
+    )
+    return layers if pays and all(is_wide(model.get_submodule(name)) for name in layers) else []
+
+
+def _transform(
+    trials: Trials, structure: Structure, chunks: list[Tensor], task: Task, mixed: list[str], rotate: bool, seed: int
+) -> tuple[dict[str, Chosen], bool]:
+    """Fold rotations into the model of ``trials``. Returns the mixers, and whether any stream is rotated."""
+    is_rotated = rotate and rotate_streams(trials, structure, _first(chunks, 32), seed)
+    found = gather(trials.model, structure, _first(chunks, 64), task, mixed) if rotate or mixed else Statistics()
+    if rotate:
+        rotate_attentions(trials, structure, found, seed)
+    trials.report()
+    return choose_mixers(trials.model, found, seed), is_rotated
+
+
+@devices.true_float32()
+@devices.when_memory_runs_out("calibrating", "Lower --calib-images.")
+@torch.no_grad()
+def train_weights(
+    model: nn.Module, reference: nn.Module, images: Tensor, steps: int, seed: int = 0, store: BlockStore | None = None
+) -> None:
+    """What thorough calibration adds to a calibrated ``model``, with ``steps`` for each of its blocks."""
+    with evaluating(model), evaluating(reference):
+        task, batch = task_for(reference, outputs(reference, images[:1].clone())), len(in_chunks(images)[0])
+        blocks = structure_of(reference, images).blocks
+        tune(model, reference, blocks, images, batch, task, steps * max(len(blocks), 1), seed, store)
+
+
 @devices.true_float32()
 @devices.when_memory_runs_out("calibrating", "Lower --calib-images.")
 @torch.no_grad()
@@ -82,35 +133,53 @@ def calibrate(
     options: CalibrationOptions,
     seed: int = 0,
     store: BlockStore | None = None,
+    keeps_basis: bool = False,
 ) -> nn.Module:
-    """Convert and calibrate the float ``model`` in place. Returns a float copy in the same basis."""
-    chunks, reference = in_chunks(images), copy.deepcopy(model).eval()  # all that may be refused is tried on the copy
-    unfuse(reference, quant)
+    """Convert and calibrate the float ``model`` in place. Returns a float copy in the same basis.
+
+    ``keeps_basis`` is for a model that has been through this before, and must stay comparable to that float copy.
+    """
+    chunks = in_chunks(images)
+    trials = Trials(copy.deepcopy(model).eval(), chunks[0][:4])  # all that may be refused is tried on the copy
+    unfuse(trials.model, quant)
+    structure, task = structure_of(trials.model, images), task_for(model, trials.expected)
+    plan = plan_for(trials.model, structure, quant, may_gain_bases=options.rotate and not keeps_basis)
+    mixed = _mixed_layers(trials.model, structure, plan, quant, options)
+    mixes_low_bits = bool(mixed) and (quant.abits or 8) <= _LOW
+    if quant.input_steps == "auto" and quant.abits:
+        if mixes_low_bits:
+            quant = replace(quant, input_steps="token")
+        elif has_outlier_tokens(trials.model, torch.cat(chunks[:2])[:8], plan):
+            log.warning("A few tokens are far larger than the rest, so some inputs get a step for each token.")
+            quant = replace(quant, input_steps="token")
+    mixers, is_rotated = _transform(trials, structure, chunks, task, mixed, options.rotate and not keeps_basis, seed)
+    is_rotated |= keeps_basis and any(not stream.obstacle for stream in structure.streams)
+    if options.rotate and not is_rotated and options.mix is not False:
+        mixers = even_out_channels(trials.model, plan, _first(chunks, 32)) | mixers
+    reference = trials.model
     structure = structure_of(reference, images)
-    plan = plan_for(reference, structure, quant, may_gain_bases=options.rotate)
-    if quant.input_steps == "auto" and quant.abits and has_outlier_tokens(reference, torch.cat(chunks[:2])[:8], plan):
-        log.warning("A few tokens are far larger than the rest, so some inputs get a step for each token.")
-        quant = replace(quant, input_steps="token")
-    if options.rotate:
-        reference, is_rotated = remove_outliers(reference, structure, _first(chunks, 32), seed)
-        if not is_rotated:
-            even_out_channels(reference, plan, structure.blocks, _first(chunks, 32))
-        structure = structure_of(reference, images)
-    plan, task = plan_for(reference, structure, quant), task_for(model, outputs(reference, images[:1]))
+    mixings = {name: chosen.mixing for name, chosen in mixers.items()}
+    plan = plan_for(reference, structure, quant, mixings=mixings, centres_values=mixes_low_bits)
 
     use_sdpa(model)
     apply_edits(model, edits_of(reference))
     model.load_state_dict(reference.state_dict())
     with evaluating(model):
         apply_plan(model, plan)
+        for name, chosen in mixers.items():
+            chosen.install(model.get_submodule(name))
         if options.effort(quant, task) == "ranges":
             fit_ranges(model, chunks, task)
         else:
-            steps = options.calib_steps if options.calib == "thorough" else 0
-            fit_to_float(model, reference, structure, chunks, task, steps, seed, store)
+            fitted, held_out = hold_out(images, seed)
+            is_judged = task.reads_labels or options.calib == "thorough"
+            fit_to_float(model, reference, structure, in_chunks(fitted) if is_judged else chunks, task, store)
+            restore_confidence(model, reference, in_chunks(held_out), task)
+        if options.calib == "thorough":
+            train_weights(model, reference, images, options.calib_steps, seed, store)
     for module in model.modules():  # what was added takes the mode of what holds it
         for child in module.children():
-            if isinstance(child, Quantizer | QAttention):
+            if isinstance(child, Quantizer | QAttention | Mixer):
                 child.train(module.training)
     log.warning("%s", coverage(model))
     if constants := [product.module for product in structure.products if product.kind == "constant"]:

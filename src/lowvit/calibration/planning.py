@@ -1,5 +1,7 @@
 """Decide how each product of a float model is quantized."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -12,6 +14,7 @@ from lowvit.quant.attention import CHILD, QAttention
 from lowvit.quant.convert import Plan
 from lowvit.quant.edits import BASIS, can_unfuse, edit
 from lowvit.quant.layers import LayerPlan, quantized_layers
+from lowvit.quant.mixing import Mixing
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import MAX_BITS, Spec
 
@@ -64,13 +67,14 @@ class _Planner:
         groups = heads if options.attention_steps == "head" else 1
         return Spec(bits, signed, offset, groups, self.widths(bits, product, 1, heads))
 
-    def attention(self, name: str, product: Product) -> LayerPlan:
+    def attention(self, name: str, product: Product, centres: bool) -> LayerPlan:
         assert product.attention
         alias = f"{product.module}.products".lstrip(".") * product.attention.written_out
         widths = {operand: self.bits(name, operand, product.in_block, alias) for operand in QAttention.OPERANDS}
         specs = {op: self.activation(bits, op, product, product.attention.heads) for op, bits in widths.items() if bits}
         peak = self.options.softmax == "peak" and "softmax" in specs
-        return LayerPlan("attention", product.macs, specs, peak=peak, written_out=product.attention.written_out)
+        written_out, centred = product.attention.written_out, centres and not specs.keys().isdisjoint(("v", "softmax"))
+        return LayerPlan("attention", product.macs, specs, peak=peak, written_out=written_out, centred=centred)
 
     def _by_token(self, product: Product) -> bool:
         """Without a norm before it, a layer's tokens differ widely in size."""
@@ -79,19 +83,25 @@ class _Planner:
         uneven = product.role == "projection" or (product.role == "mlp" and product.follows in ("relu", "activation"))
         return uneven and self.options.input_steps == "token"
 
-    def weighted(self, layer: nn.Module, product: Product) -> LayerPlan:
+    def weighted(self, layer: nn.Module, product: Product, mixing: Mixing | None) -> LayerPlan:
         rows, fed = len(layer.get_parameter("weight")), product.attention
         parts, heads = (rows // fed.width, fed.heads) if fed and rows % fed.width == 0 else (1, 1)
         specs = {}
         if bits := self.bits(product.module, "input", product.in_block):
             padded = isinstance(layer, nn.Conv2d) and layer.padding not in ("valid", (0, 0))
-            specs["input"] = self.activation(bits, "input", product, padded=padded)
+            is_spread = mixing is not None and mixing.block > 1  # and so bell-shaped, whatever it follows
+            spec = self.activation(
+                bits, "input", replace(product, follows="other") if is_spread else product, 1, padded
+            )
             if self._by_token(product) and isinstance(layer, nn.Linear):
-                specs["input"] = replace(specs["input"], signed=False, offset=True, by_token=True)
+                is_centred = is_spread and spec.signed and not spec.offset
+                spec = replace(spec, signed=is_centred, offset=not is_centred, by_token=True)
+            specs["input"] = spec
         if bits := self.bits(product.module, "weight", product.in_block):
             groups = {"row": rows, "head": parts * heads, "tensor": parts}[self.options.weight_steps]
             specs["weight"] = Spec(bits, groups=groups, widths=self.widths(bits, product, parts, heads))
-        return LayerPlan(product.role, product.macs, specs, parts)
+        values = product.macs // layer.get_parameter("weight")[:, 0].numel() * math.prod(getattr(layer, "stride", ()))
+        return LayerPlan(product.role, product.macs, specs, parts, mixing=mixing, mixed_values=values if mixing else 0)
 
 
 def unfuse(model: nn.Module, options: QuantOptions) -> None:
@@ -104,7 +114,14 @@ def unfuse(model: nn.Module, options: QuantOptions) -> None:
             edit(module, "unfuse")
 
 
-def plan_for(model: nn.Module, structure: Structure, options: QuantOptions, may_gain_bases: bool = False) -> Plan:
+def plan_for(
+    model: nn.Module,
+    structure: Structure,
+    options: QuantOptions,
+    may_gain_bases: bool = False,
+    mixings: Mapping[str, Mixing] | None = None,
+    centres_values: bool = False,
+) -> Plan:
     """Plan every matrix product, or fail naming those out of reach."""
     if not structure.products:
         raise LowvitError("The model runs no matrix product, so there is nothing to quantize.")
@@ -112,10 +129,10 @@ def plan_for(model: nn.Module, structure: Structure, options: QuantOptions, may_
     for product in structure.products:
         name, module = product.module, model.get_submodule(product.module)
         if product.kind == "layer":
-            plan[name] = planner.weighted(module, product)
+            plan[name] = planner.weighted(module, product, (mixings or {}).get(name))
         elif product.kind == "attention":
             child = f"{name}.{CHILD}".lstrip(".")
-            plan[child] = planner.attention(child, product)
+            plan[child] = planner.attention(child, product, centres_values)
         elif not planner.accepts_in_float(name) and product.kind == "other":
             missed.append((name, type(module).__name__))
     if missed:
@@ -132,7 +149,9 @@ def plan_for(model: nn.Module, structure: Structure, options: QuantOptions, may_
     return plan
 
 
-def make_plan(model: nn.Module, images: Tensor, options: QuantOptions) -> Plan:
+def make_plan(
+    model: nn.Module, images: Tensor, options: QuantOptions, mixings: Mapping[str, Mixing] | None = None
+) -> Plan:
     """The plan for ``model`` without rotations. It unfuses the model."""
     unfuse(model, options)
-    return plan_for(model, structure_of(model, images), options, may_gain_bases=True)
+    return plan_for(model, structure_of(model, images), options, may_gain_bases=True, mixings=mixings)

@@ -98,18 +98,19 @@ def _draw_tokens(x: Tensor, importance: Tensor, values: int) -> tuple[Tensor, Te
     return x[picked], weights[picked] / weights[picked].mean(1, keepdim=True) * (total[-1] / count).float()
 
 
-def _search_by_token(x: Tensor, weights: Tensor, lo: float, hi: float) -> tuple[Tensor, Tensor]:
+def _search_by_token(x: Tensor, weights: Tensor, lo: float, hi: float, with_offset: bool) -> tuple[Tensor, Tensor]:
     """The shares of each token's range and minimum, found in turn."""
+    steps = hi - lo if with_offset else hi
 
     def error(shares: Tensor) -> float:
-        grid = fn.for_each_token(x, fn.Grid(shares[0] / (hi - lo), shares[1], lo, hi))
+        grid = fn.for_each_token(x, fn.Grid(shares[0] / steps, shares[1] if with_offset else None, lo, hi))
         return (fn.from_codes(fn.to_codes(x, grid), grid).sub_(x).square_() * weights).sum().item()
 
-    best = x.new_ones(2)
-    for direction, reach in ((1, 1), 1.5), ((0, 1), 0.7), ((1, 0), 0.4), ((0, 1), 0.2), ((1, 1), 0.1):
+    best, searches = x.new_ones(2), [((1, 1), 1.5), ((0, 1), 0.7), ((1, 0), 0.4), ((0, 1), 0.2), ((1, 1), 0.1)]
+    for direction, reach in searches if with_offset else searches[::2]:
         moves = torch.linspace(-reach, reach / 2, 10).to(x)[:, None] * x.new_tensor(direction)
         best = min(best * moves.exp(), key=error)
-    return best[0] / (hi - lo), best[1]
+    return best[0] / steps, best[1]
 
 
 class RangeFit:
@@ -137,7 +138,7 @@ class RangeFit:
         spec, (lo, hi) = self.quantizer.spec, _bounds(self.quantizer)
         if spec.by_token:
             tokens, weights = map(torch.cat, zip(*self._seen, strict=True))
-            self.quantizer.assign(*_search_by_token(tokens, weights, lo, hi))
+            self.quantizer.assign(*_search_by_token(tokens, weights, lo, hi, spec.offset))
         else:
             found = [_search(values, mass, lo, hi, spec.offset) for values, mass in self._seen]
             self.quantizer.assign(*map(torch.stack, zip(*found, strict=True)))

@@ -68,22 +68,30 @@ def _refit(fit: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor], unit: Te
     return torch.cholesky_solve(fit[1] + held_out[1], _factor(fit[0] + held_out[0], ridge * unit)).T
 
 
+def _carries(products: Tensor, ridge: Tensor) -> Tensor:
+    """Row ``i`` says how much of the error in entry ``i`` each later entry should take back."""
+    upper = torch.linalg.cholesky(torch.cholesky_inverse(_factor(products, ridge)), upper=True)
+    return (upper / upper.diagonal()[:, None]).contiguous()
+
+
 def _spread_rounding_errors(weight: Tensor, grid: fn.Grid, xx: Tensor, unit: Tensor) -> None:
-    """Each weight keeps the value that it was rounded from, so training can still tip the close calls."""
+    """Each weight ends halfway between its code and the value that it was rounded from.
+
+    Training then tips the close calls first, but not by noise alone: each would undo what other columns made up for.
+    """
     order = xx.diagonal().argsort(descending=True)
-    inverse = torch.cholesky_inverse(_factor(xx[order][:, order], _DAMPING * unit))
-    spread = torch.linalg.cholesky(inverse, upper=True)
-    spread = (spread / spread.diagonal()[:, None]).contiguous()
-    grid = fn.Grid._make(part.flatten() if isinstance(part, Tensor) else part for part in grid)
-    columns = weight.T[order].contiguous()
+    carries = _carries(xx[order][:, order], _DAMPING * unit)
+    lo, hi = (torch.as_tensor(bound).to(weight).flatten() for bound in (grid.lo, grid.hi))
+    columns = fn.in_steps(weight, grid).T[order].contiguous()
     for start in range(0, len(columns), _COLUMNS):
         end = min(start + _COLUMNS, len(columns))
         errors = torch.empty_like(columns[start:end])
         for i in range(start, end):
-            errors[i - start] = columns[i] - fn.to_codes(columns[i], grid) * grid.step
-            columns[i + 1 : end].addr_(spread[i, i + 1 : end], errors[i - start], alpha=-1)
-        columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)
-    weight[:, order] = columns.T
+            error = torch.clamp(columns[i], lo, hi, out=errors[i - start]).round_().sub_(columns[i])
+            columns[i + 1 : end].addr_(carries[i, i + 1 : end], error)
+        columns[end:].addmm_(carries[start:end, end:].T, errors)
+        columns[start:end].add_(errors, alpha=0.5)
+    weight[:, order] = fn.from_codes(columns.T, grid)
 
 
 def _some_windows(layer: QConv2d, x: Tensor, output: Tensor, seed: int) -> tuple[Tensor, Tensor]:
@@ -114,7 +122,8 @@ class WeightFit:
     @torch.no_grad()
     def add(self, x: Tensor, wanted: Tensor | None, importance: Tensor | None, images: int) -> None:
         """The layer should give ``wanted`` from ``x``, or else its own float output."""
-        layer, weight, seen = self.layer, self.layer.weight.flatten(1), self.layer.quantized("input", x)
+        layer, x = self.layer, self.layer.mixed(x)
+        weight, seen = layer.weight.flatten(1), layer.quantized("input", x)
         if isinstance(layer, QConv2d):
             wanted = layer._conv_forward(x, layer.weight, layer.bias) if wanted is None else wanted
             seen, wanted = _some_windows(layer, seen, wanted, self._added)

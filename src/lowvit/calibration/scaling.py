@@ -1,6 +1,7 @@
 """Even out the channels of a layer's input, by a factor for each that is applied at run time.
 
-This is for models whose stream cannot be rotated. The idea is SmoothQuant's (Xiao and others, 2023).
+This is for layers that neither a rotation nor a Hadamard transform reaches.
+The idea is SmoothQuant's (Xiao and others, 2023).
 """
 
 from typing import Any
@@ -8,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvit.console import log
-from lowvit.quant.blocks import within
+from lowvit.calibration.mixers import Chosen, untied
 from lowvit.quant.convert import Plan
-from lowvit.quant.edits import edit, edits_of
 from lowvit.quant.running import hooked, outputs
 
 _POWERS = (0.0, 0.25, 0.5, 0.75)  # of a channel's range. At 1, a channel that a new image drives harder would clip.
@@ -27,12 +26,14 @@ def _noise(weight: Tensor, peaks: Tensor, squares: Tensor, scale: Tensor, bits: 
 
 
 @torch.no_grad()
-def even_out_channels(model: nn.Module, plan: Plan, blocks: list[str], chunks: list[Tensor]) -> None:
-    bits: dict[Any, tuple[int, int]] = {
-        layer: (planned.specs["input"].bits, planned.specs["weight"].bits if "weight" in planned.specs else 32)
-        for name, planned in plan.items()
-        if "input" in planned.specs and getattr(layer := model.get_submodule(name), "groups", 1) == 1
+def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> dict[str, Chosen]:
+    names = {layer: name for name, layer in untied(model, plan).items() if getattr(layer, "groups", 1) == 1}
+    bits = {
+        layer: (specs["input"].bits, specs["weight"].bits if "weight" in specs else 32)
+        for layer, name in names.items()
+        if "input" in (specs := plan[name].specs)
     }
+    chosen = {}
     peaks: dict[nn.Module, Tensor] = {}
     squares: dict[nn.Module, Any] = dict.fromkeys(bits, 0)
 
@@ -52,13 +53,5 @@ def even_out_channels(model: nn.Module, plan: Plan, blocks: list[str], chunks: l
         noise = {power: _noise(flat, peak, squares[layer], shares**-power, widths) for power in _POWERS}
         best = min(noise, key=noise.__getitem__)
         if noise[best] * _LEAST_GAIN < noise[0]:
-            edit(layer, "scale")
-            layer.input_scale.view(-1).mul_(shares**-best)
-            weight.mul_(shares**best)
-    scaled = [name for name, kinds in edits_of(model).items() if "scale" in kinds]
-    # Blocks share compiled graphs, and torch does not notice a hook that only some of them have.
-    inner = {name.removeprefix(block) for block in blocks for name in scaled if within(name, block)}
-    for name in {block + suffix for block in blocks for suffix in inner} & plan.keys():
-        edit(model.get_submodule(name), "scale")
-    if scaled:
-        log.warning("No stream is rotated, so %d layers get a factor for each input channel instead.", len(scaled))
+            chosen[names[layer]] = Chosen(1, shares**-best)
+    return chosen

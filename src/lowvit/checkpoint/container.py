@@ -54,10 +54,13 @@ def _verify(path: Path) -> bool:
 
 
 def write_file(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    # Copies, because safetensors refuses tensors that share memory.
-    copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+    stored, addresses = {}, set()
+    for key, tensor in tensors.items():
+        address = tensor.untyped_storage().data_ptr()  # safetensors refuses tensors that share memory
+        stored[key] = tensor.detach().to("cpu", copy=address in addresses).contiguous()
+        addresses.add(address)
     text = json.dumps({"crc32": _BLANK.decode()} | header, separators=(",", ":"))
-    content = safetensors.torch.save(copies, {HEADER_KEY: text})
+    content = safetensors.torch.save(stored, {HEADER_KEY: text})
     field = _checksum_field(content)
     assert field, "safetensors puts the metadata first"
     with path.open("wb") as file:

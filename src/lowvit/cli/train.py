@@ -18,7 +18,7 @@ from lowvit.training.objective import TeacherOptions
 from lowvit.training.optimizer import OptimizerOptions
 from lowvit.training.schedule import ScheduleOptions
 from lowvit.training.source_model import ModelOptions
-from lowvit.training.state import Summary
+from lowvit.training.state import Summary, is_worse
 from lowvit.training.train import train
 
 
@@ -30,7 +30,7 @@ def print_summary(summary: Summary, quantized: bool) -> None:
         **({"last": "last", "best": "best"} if summary["steps"] else {}),
     }
     task = task_named(summary["task"])
-    columns, headline = task.shown(scores["last"], brief=True), task.columns[task.headline]
+    columns = task.shown(min(scores.values(), key=len), brief=True)  # an old run began with fewer
     print_table(
         ["Model", *(column.title for column in columns.values()), "Step"],
         [
@@ -43,9 +43,11 @@ def print_summary(summary: Summary, quantized: bool) -> None:
         print(f"These figures compare the outputs with the {titles['reference']} model's.")
     elif not summary["labelled"]:
         print("The images have no labels, so these figures are agreement with the teacher's top class.")
-    if (lost := scores["start"][task.headline] - scores["last"][task.headline]) > 0:
-        amount = headline.show(lost) + (" points" if headline.unit else "")
-        print(f"Training ended {amount} below its {titles['start']} start. Try a lower --lr, or more images.")
+    if is_worse(scores["last"], scores["start"], summary):
+        print(
+            f"Training ended below its {titles['start']} start, so the run stands for its best checkpoint. Try a lower "
+            "--lr, or more images."
+        )
 
 
 def train_and_print(job: Job, show_widths: bool) -> None:

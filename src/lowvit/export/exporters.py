@@ -28,7 +28,7 @@ from lowvit.models.card import Card
 from lowvit.models.describing import current_card, probe, same_outputs, sized
 from lowvit.quant.finite import check_finite
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.running import evaluating, outputs
+from lowvit.quant.running import evaluating, on_cpu, outputs
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Exporter:
 
 def _on_cpu(model: nn.Module) -> nn.Module:
     check_finite(model, "the model")
-    return model if next(model.parameters()).is_cpu else copy.deepcopy(model).cpu()
+    return on_cpu(model)
 
 
 def median_seconds(*calls: Callable[[], object], rounds: int = 9) -> list[float]:

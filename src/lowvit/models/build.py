@@ -44,16 +44,20 @@ def build(card: Card, **extra: Any) -> nn.Module:
     return with_card(model.eval(), card)
 
 
+def misfits(missing: Sequence[str], unexpected: Sequence[str], misshapen: Sequence[str]) -> str:
+    """Some keys of each kind, or nothing if there are none."""
+    faults = {"missing": missing, "unexpected": unexpected, "of the wrong shape": misshapen}
+    return "; ".join(f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
+
+
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
     """Copy ``weights`` into ``model``. Any missing, stray or misshapen key is an error that names it."""
     own = model.state_dict()
-    faults = {
-        "missing": [key for key in own if key not in weights],
-        "unexpected": [key for key in weights if key not in own],
-        "of the wrong shape": [key for key in own if key in weights and own[key].shape != weights[key].shape],
-    }
-    if any(faults.values()):
-        listed = "; ".join(f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
+    if listed := misfits(
+        [key for key in own if key not in weights],
+        [key for key in weights if key not in own],
+        [key for key in own if key in weights and own[key].shape != weights[key].shape],
+    ):
         raise LowvitError(f"The weights in {source} do not fit the model ({listed}). Check the architecture.")
     model.load_state_dict(weights)
     check_finite(model, source)

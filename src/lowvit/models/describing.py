@@ -1,6 +1,5 @@
 """The card to save with a model that a user may have built, or changed, in Python."""
 
-import copy
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from lowvit.models.huggingface import folder_of
 from lowvit.models.processors import preprocessing_in
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.quantizer import outside_quantizers
-from lowvit.quant.running import Outputs, evaluating, outputs
+from lowvit.quant.running import Outputs, evaluating, on_cpu, outputs
 
 
 def probe(card: Card, count: int) -> Tensor:
@@ -60,11 +59,9 @@ def _swapped_activations(model: nn.Module, fresh: nn.Module) -> dict[str, str]:
 
 @torch.no_grad()
 def _rebuilds(model: nn.Module, card: Card) -> bool:
-    on_cpu = model if next(model.parameters()).is_cpu else copy.deepcopy(model).cpu()
-    images = probe(card, 1)
-    with evaluating(on_cpu), torch.autocast("cpu", enabled=False):
-        fresh = build.rebuilt(on_cpu, card)
-        return same_outputs(outputs(fresh, images), outputs(on_cpu, images))
+    model, images = on_cpu(model), probe(card, 1)
+    with evaluating(model), torch.autocast("cpu", enabled=False):
+        return same_outputs(outputs(build.rebuilt(model, card), images), outputs(model, images))
 
 
 def current_card(model: nn.Module, must_rebuild: bool = True) -> Card | None:

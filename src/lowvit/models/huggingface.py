@@ -12,17 +12,17 @@ from huggingface_hub import snapshot_download
 from torch import nn
 
 from lowvit.console import log
-from lowvit.errors import LowvitError, first_line, some
+from lowvit.errors import LowvitError, first_line
 from lowvit.files import read_json
 from lowvit.models import hf_vit, transformers_models
-from lowvit.models.build import build, from_timm, load_weights, trial_run
+from lowvit.models.build import build, from_timm, load_weights, misfits, trial_run
 from lowvit.models.card import Card, card_of, with_card
 from lowvit.models.limits import check_size
 from lowvit.models.processors import preprocessing_in
 from lowvit.quant.finite import check_finite
 
 _SETTINGS = ["*config.json", "*.index.json"]
-_UNREAD = ("mask_token", "pooler.dense.", "num_batches_tracked", "position_ids")  # no output depends on these
+_UNREAD = ("mask_token", "num_batches_tracked", "position_ids")  # no output depends on these
 
 
 class Tower(NamedTuple):
@@ -97,18 +97,12 @@ def _read(folder: Path, settings: dict[str, Any]) -> Any:
         ignore_mismatched_sizes=True,
         key_mapping={f"^{re.escape(prefix)}": ""} if prefix else None,
     )
-    if any(key.startswith("pooler.") for key in report["missing_keys"]):  # saved with add_pooling_layer=False
-        model.pooler = None
-    faults = {
-        "missing": report["missing_keys"],
-        "unexpected": [] if is_tower else report["unexpected_keys"],
-        "of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
-    }
-    faults = {
-        fault: sorted(k for k in keys if not any(word in k for word in _UNREAD)) for fault, keys in faults.items()
-    }
-    if any(faults.values()):
-        listed = "; ".join(f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
+    missing, unexpected = report["missing_keys"], [] if is_tower else report["unexpected_keys"]
+    if model.base_model is model and any(key.startswith("pooler.") for key in missing):  # add_pooling_layer=False
+        model.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]
+    unexpected = [key for key in unexpected if "pooler.dense." not in key]  # a classifier that reads no pooler
+    faults = missing, unexpected, [key for key, *_ in report["mismatched_keys"]]
+    if listed := misfits(*(sorted(k for k in keys if not any(word in k for word in _UNREAD)) for keys in faults)):
         raise LowvitError(f"The weights in {folder} do not fit its {name} ({listed}). Check its config.json.")
     check_finite(model, folder)
     return model.eval()

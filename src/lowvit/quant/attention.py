@@ -45,13 +45,24 @@ class QAttention(Quantized):
         return self.attend(query, key, value, attn_mask, scale or query.shape[-1] ** -0.5, dropout_p)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
-        q, k, v = self.quantized("q", q), self.quantized("k", k), self.quantized("v", v)
+        q, k, (v, mean) = self.quantized("q", q), self.quantized("k", k), self._values(v)
         keys = k.expand(*q.shape[:-2], -1, -1).flatten(0, -3)
         logits = _Logits.apply((q * scale).flatten(0, -3), keys).unflatten(0, q.shape[:-2])
         if mask is not None:
             logits = logits + mask
+        output = self._average(logits, v, mask is not None, dropout)
+        if mean is None:
+            return output
+        return output + (mean if mask is None else mean * (mask.amax(-1, keepdim=True) > -torch.inf))
+
+    def _values(self, v: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Quantized, and the mean that was taken off them. The many weights that round to 0 then fetch that mean."""
+        mean = v.mean(-2, keepdim=True) if self.plan.centred else None
+        return self.quantized("v", v if mean is None else v - mean), mean
+
+    def _average(self, logits: Tensor, v: Tensor, is_masked: bool, dropout: float) -> Tensor:
         if not self.plan.peak:
-            weights = logits.softmax(-1) if mask is None else masked_softmax(logits)
+            weights = masked_softmax(logits) if is_masked else logits.softmax(-1)
             return F.dropout(self.quantized("softmax", weights), dropout, bool(dropout)).to(v.dtype) @ v
         # Before it is normalised, each row peaks at 1 however flat it is. The division follows the product.
         # The two clamps give zeros, as SDPA does, for a query whose keys are all hidden.
@@ -74,11 +85,13 @@ class QWrittenAttention(QAttention):
         return self.quantized("q", q) @ self.quantized("k", k).mT
 
     def mix(self, weights: Tensor, v: Tensor) -> Tensor:
-        v = self.quantized("v", v)
-        if not self.plan.peak:
-            return self.quantized("softmax", weights).to(v.dtype) @ v
-        peak = weights.detach().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
-        return ((self.softmax_quantizer(weights / peak, stops_clipped=False).to(v.dtype) @ v) * peak).to(v.dtype)
+        v, mean = self._values(v)
+        if self.plan.peak:
+            peak = weights.detach().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
+            output = (self.softmax_quantizer(weights / peak, stops_clipped=False).to(v.dtype) @ v) * peak
+        else:
+            output = self.quantized("softmax", weights).to(v.dtype) @ v
+        return (output if mean is None else output + weights.sum(-1, keepdim=True) * mean).to(v.dtype)
 
 
 class _Logits(torch.autograd.Function):

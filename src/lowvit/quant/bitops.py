@@ -4,16 +4,21 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.quant.layers import LayerPlan, Quantized, quantized_layers, quantized_weights
+from lowvit.quant.mixing import mixers
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, quantizers
 
 _FLOAT = torch.tensor(32.0, device="cpu")
+
+
+def mixer_bitops(plan: LayerPlan) -> int:
+    return plan.mixed_values * plan.mixing.bitops if plan.mixing else 0
 
 
 def _cost(plan: LayerPlan, bits: dict[str, Tensor]) -> Tensor:
     """For one image. An operand without ``bits`` is float, and counts as 32."""
     pairs = (("q", "k"), ("softmax", "v")) if plan.role == "attention" else (("input", "weight"),)
     products = [bits.get(left, _FLOAT) * bits.get(right, _FLOAT) for left, right in pairs]
-    return plan.macs / len(pairs) * sum(products[1:], products[0]).mean()
+    return plan.macs / len(pairs) * sum(products[1:], products[0]).mean() + mixer_bitops(plan)
 
 
 def layer_bitops(layer: Quantized) -> Tensor:
@@ -36,8 +41,9 @@ def bitops(model: nn.Module) -> Tensor:
 
 @torch.no_grad()
 def stored_bytes(model: nn.Module) -> int:
-    """Bytes of packed codes, steps and float32 parameters."""
+    """Bytes of packed codes, steps, mixers and float32 parameters."""
     bits: dict[Tensor, float] = dict.fromkeys(model.parameters(), 32.0)
+    bits |= {values: 32.0 for mixer in mixers(model).values() for values in mixer.state_dict(keep_vars=True).values()}
     bits |= {layer.weight: quantizer.bits().mean().item() for layer, quantizer in quantized_weights(model).values()}
     return round(sum(parameter.numel() * width for parameter, width in bits.items()) / 8)
 

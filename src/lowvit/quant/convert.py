@@ -9,6 +9,7 @@ from torch import nn
 from lowvit.errors import some
 from lowvit.quant.attention import CHILD, QAttention, route
 from lowvit.quant.layers import LayerPlan, Quantized, quantized_class, quantized_layers
+from lowvit.quant.mixing import mixers
 
 Plan = dict[str, LayerPlan]
 EDGE_ROLES = ("stem", "between", "classifier", "basis")  # outside the blocks or sensitive, so kept at 8 bits
@@ -25,6 +26,15 @@ def apply_plan(model: nn.Module, plan: Plan) -> None:
             layer = model.get_submodule(name)
             layer.__class__ = quantized_class(layer)
         layer.attach(layer_plan, device)
+
+
+def convert_like(plain: nn.Module, model: nn.Module) -> None:
+    """Give the float model ``plain`` the plan and the mixers of ``model``. Its outputs stay, with quantizers off."""
+    apply_plan(plain, plan_of(model))
+    for name, mixer in mixers(model).items():
+        layer: Any = plain.get_submodule(name)
+        layer.input_mixer.load_state_dict(mixer.state_dict())
+        layer.input_mixer.fold(layer.weight, layer.bias)
 
 
 def plan_of(model: nn.Module) -> Plan:
@@ -51,4 +61,6 @@ def coverage(model: nn.Module) -> str:
     counts = Counter((isinstance(layer, QAttention), width_label(layer)) for layer in layers.values())
     parts = [f"{n} {'attention modules' if a else 'layers'} at {label}" for (a, label), n in sorted(counts.items())]
     floats = [name for name, layer in layers.items() if not layer.plan.specs]
-    return f"Quantized {', '.join(parts)}." + (f" Left in float: {some(floats)}." if floats else "")
+    line = f"Quantized {', '.join(parts)}." + (f" Left in float: {some(floats)}." if floats else "")
+    mixed = len(mixers(model))
+    return line + f" {mixed} layers mix their input's channels at run time, which --no-mix turns off." * bool(mixed)

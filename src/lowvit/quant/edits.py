@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from lowvit.quant.attention import use_sdpa
 from lowvit.quant.extending import extend
 
-Edit = Literal["unfuse", "bias", "basis", "scale"]
+Edit = Literal["unfuse", "bias", "basis"]
 Edits = dict[str, list[Edit]]  # by the name of the module
 BASIS = "basis"  # the name under which a module holds the layer that rotates its output
 
@@ -116,21 +116,10 @@ def _add_basis(module: nn.Module) -> None:
     extend(module, _through_basis)
 
 
-def _scaled(layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-    return (args[0] * layer.get_buffer("input_scale"),)
-
-
-def _add_scale(layer: Any) -> None:
-    """A factor for each input channel of a linear layer or a convolution, to begin with 1."""
-    layer.register_buffer("input_scale", layer.weight.new_ones(layer.weight.shape[1], *[1] * (layer.weight.ndim - 2)))
-    layer.register_forward_pre_hook(_scaled)
-
-
 _EDITS: dict[Edit, Callable[[nn.Module], None]] = {
     "unfuse": _unfuse,
     "bias": _add_bias,
     "basis": _add_basis,
-    "scale": _add_scale,
 }
 
 

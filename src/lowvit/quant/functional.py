@@ -36,9 +36,13 @@ def round_through(x: Tensor) -> Tensor:
 
 
 def for_each_token(x: Tensor, grid: Grid) -> Grid:
-    """``grid`` stretched over each row of ``x``. Its step is a share of the row's range, its offset of the minimum."""
-    assert grid.offset is not None
+    """``grid`` stretched over each row of ``x``. Its step is a share of the row's range, its offset of the minimum.
+
+    Without an offset, the step is a share of the row's largest magnitude.
+    """
     low, high = x.detach().amin(-1, keepdim=True).float(), x.detach().amax(-1, keepdim=True).float()
+    if grid.offset is None:
+        return Grid(grid.step * torch.maximum(high, -low).clamp_min(LEAST_RANGE), None, grid.lo, grid.hi)
     step = grid.step * (high - low).clamp_min(LEAST_RANGE)
     # A whole number of steps keeps zero exact, and after an activation function most values are near it.
     return Grid(step, round_through(grid.offset * low / step) * step, grid.lo, grid.hi)
@@ -179,7 +183,8 @@ class IntegerLinear(torch.autograd.Function):
         w_values = to_codes(weight, w_grid).mul_(w_step)
         # The input's step and offset are applied on the other side of the product, where the tensor is smaller.
         if x_step.ndim > 1:
-            value_grad = ((grad * x_step).t() @ x_codes.float()).add_(grad.t() @ origin)
+            value_grad = (grad * x_step).t() @ x_codes.float()
+            value_grad = value_grad if origin is None else value_grad.add_(grad.t() @ origin)
             x_grad = grad @ w_values  # unmasked, as in Quantizer.forward
             _, step_grad, offset_grad = _gradients(x_grad, x, x_grid)
         else:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lowvit.quant.functional import IntegerLinear
+from lowvit.quant.mixing import MIXER, Mixer, Mixing
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer
 from lowvit.quant.torch_private import HAS_VNNI
 
@@ -31,6 +32,12 @@ class LayerPlan:
     """Whether each row of the softmax is quantized relative to its largest entry."""
     written_out: bool = False
     """Whether an attention is two calls of matmul around a softmax, and not one of SDPA."""
+    mixing: Mixing | None = None
+    """What happens to the input before it is quantized."""
+    mixed_values: int = 0
+    """How many values of one image that happens to."""
+    centred: bool = False
+    """Whether the mean of an attention's values goes around its second product."""
 
 
 class Quantized(nn.Module):
@@ -59,6 +66,15 @@ class Weighted(Quantized):
     bias: Tensor | None
     input_quantizer: Quantizer | None
     weight_quantizer: WeightQuantizer | None
+    input_mixer: Mixer | None
+
+    def attach(self, plan: LayerPlan, device: torch.device) -> None:
+        super().attach(plan, device)
+        self.add_module(MIXER, Mixer(plan.mixing, self.weight) if plan.mixing else None)
+
+    def mixed(self, x: Tensor) -> Tensor:
+        """The input as its quantizer and the weights see it."""
+        return x if self.input_mixer is None else self.input_mixer(x)
 
     def _linear(self, x: Tensor) -> Tensor:
         """``x`` times the weight's rows, on integer codes where that is faster."""
@@ -74,7 +90,7 @@ class Weighted(Quantized):
 
 class QLinear(Weighted, nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
-        return self._linear(input)
+        return self._linear(self.mixed(input))
 
 
 class QConv2d(Weighted, nn.Conv2d):
@@ -88,6 +104,7 @@ class QConv2d(Weighted, nn.Conv2d):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        input = self.mixed(input)
         if not (
             input.ndim == 4 and self.tiles(input.shape[2:]) and self.input_quantizer and self.input_quantizer.enabled
         ):
@@ -114,3 +131,13 @@ def quantized_weights(model: nn.Module) -> dict[str, tuple[Weighted, WeightQuant
         for name, layer in model.named_modules()
         if isinstance(layer, Weighted) and layer.weight_quantizer is not None
     }
+
+
+def activation_readers(model: nn.Module) -> dict[nn.Module, Quantizer]:
+    """For each activation quantizer, the module to hook: a layer on the integer path does not call its own."""
+    readers: dict[nn.Module, Quantizer] = {}
+    for layer in quantized_layers(model).values():
+        for operand in layer.OPERANDS:
+            if operand != "weight" and (quantizer := layer.quantizer(operand)):
+                readers[layer if operand == "input" else quantizer] = quantizer
+    return readers

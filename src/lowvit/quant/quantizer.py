@@ -9,6 +9,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from lowvit.quant import functional as fn
+from lowvit.quant.mixing import MIXER
 
 MIN_LEARNED_BITS, MAX_BITS = 2, 8
 # The best step for a bell-shaped tensor shrinks by this factor with each added bit.
@@ -27,7 +28,7 @@ class Spec:
     widths: Annotated[int, Meta(ge=0)] = 0
     """Number of learned widths, in runs like the steps. With 0, the width is ``bits``."""
     by_token: bool = False
-    """Whether the step and the offset are relative to each token's range."""
+    """Whether the step and the offset are relative to each token's range, or without an offset to its largest size."""
 
     @property
     def binary(self) -> bool:
@@ -152,7 +153,7 @@ def quantizers(model: nn.Module) -> dict[str, Quantizer]:
 
 def outside_quantizers(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The entries of a state dict that the float model has too."""
-    return {key: tensor for key, tensor in named.items() if "_quantizer." not in key}
+    return {key: tensor for key, tensor in named.items() if "_quantizer." not in key and f"{MIXER}." not in key}
 
 
 def set_enabled(model: nn.Module, enabled: bool) -> None:

@@ -1,5 +1,6 @@
 """Run a model, watch it, and name what it returns."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
@@ -74,3 +75,7 @@ def outputs(model: nn.Module, images: Tensor) -> Outputs:
         tokens = network.forward_features(images)
         return dict(_named({LOGITS: network.forward_head(tokens), TOKENS: tokens}, ""))
     return dict(_named(network(images), ""))
+
+
+def on_cpu(model: nn.Module) -> nn.Module:
+    return model if next(model.parameters()).is_cpu else copy.deepcopy(model).cpu()

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only  # transformers regis
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 HAS_VNNI = torch.cpu._is_vnni_supported()  # the public capability says only "AVX512"
+HAS_BF16 = torch.cpu._is_avx512_bf16_supported()  # likewise
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the one base of all of its kinds
 
 

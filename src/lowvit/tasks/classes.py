@@ -11,6 +11,7 @@ from lowvit.quant.running import LOGITS, Outputs
 from lowvit.tasks.task import Column, Measures, Score, Task, mean, noise_like
 
 _SOFTENING = 1.5  # so that images which the model is sure of still count
+_MANY_CLASSES = 32
 
 
 class Classes(Task):
@@ -18,11 +19,12 @@ class Classes(Task):
     columns: ClassVar = {
         "top1": Column("Top-1", 2, "%"),
         "top5": Column("Top-5", 2, "%"),
-        "loss": Column("Loss", 4),
         "kl": Column("KL", 4),
+        "loss": Column("Loss", 4),
         "agreement": Column("Agreement", 2, "%"),
     }
     prediction_columns = ("Class", "Probability")
+    divergence_score = "kl"
     divergence_title = "KL divergence"
     reads_labels = True
 
@@ -43,6 +45,13 @@ class Classes(Task):
         theirs = wanted[LOGITS].double()
         targets = self.probabilities(theirs)
         return (self.cross_entropy(found[LOGITS].double(), targets) - self.cross_entropy(theirs, targets)).clamp_min(0)
+
+    def steady_error(self, found: Outputs, wanted: Outputs) -> Tensor:
+        """The divergence sees only an image's few likely classes. With many classes, this sees all of them."""
+        if found[LOGITS].shape[1] < _MANY_CLASSES:
+            return self.divergence(found, wanted).float()
+        ours, theirs = (x[LOGITS].float() - x[LOGITS].float().mean(1, keepdim=True) for x in (found, wanted))
+        return 1 - F.cosine_similarity(ours, theirs)
 
     def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
         probabilities = self.probabilities(found[LOGITS] / _SOFTENING)

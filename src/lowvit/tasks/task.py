@@ -20,6 +20,10 @@ class Column(NamedTuple):
     unit: str = ""
 
     @property
+    def in_sentence(self) -> str:
+        return self.title if self.title.isupper() else self.title.lower()
+
+    @property
     def label(self) -> str:
         return f"{self.title} ({self.unit})" if self.unit else self.title
 
@@ -32,7 +36,9 @@ class Task(ABC):
 
     name: ClassVar[str]
     columns: ClassVar[dict[str, Column]]
-    """The scores to show. The first is the headline: higher is better, and it picks a run's best checkpoint."""
+    """The scores to show. The first is the headline: higher is better."""
+    divergence_score: ClassVar[str] = "loss"
+    """The score that holds the mean ``divergence``."""
     prediction_columns: ClassVar[tuple[str, ...]]
     divergence_title: ClassVar[str]
     reads_labels: ClassVar[bool] = False
@@ -49,9 +55,7 @@ class Task(ABC):
         return {name: self.columns[name] for name in names if name in score}
 
     def in_words(self, score: Score) -> str:
-        return ", ".join(
-            f"{c.title.lower()} {c.show(score[name])}" for name, c in self.shown(score, brief=True).items()
-        )
+        return ", ".join(f"{c.in_sentence} {c.show(score[name])}" for name, c in self.shown(score, brief=True).items())
 
     @abstractmethod
     def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
@@ -60,6 +64,10 @@ class Task(ABC):
     @abstractmethod
     def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
         """For each image, the harm done. It is 0 for equal outputs."""
+
+    def steady_error(self, found: Outputs, wanted: Outputs) -> Tensor:
+        """For each image, a stand-in for the divergence that can be learned from few images."""
+        return self.divergence(found, wanted)
 
     @abstractmethod
     def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:

@@ -9,8 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from lowvit import devices
 from lowvit.models.card import card_of
 from lowvit.quant.blocks import blocks_of
-from lowvit.quant.layers import quantized_layers
-from lowvit.quant.quantizer import WeightQuantizer, quantizers
+from lowvit.quant.layers import activation_readers
 from lowvit.quant.running import evaluating, hooked, outputs
 from lowvit.tasks.task import Task
 
@@ -74,9 +73,7 @@ def activation_sizes(model: nn.Module) -> dict[nn.Module, int]:
     def count(module: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
         sizes[owners[module]] = args[0].numel()
 
-    # A linear layer on the integer path does not call its input quantizer, so watch the layer.
-    owners: dict[nn.Module, nn.Module] = {q: q for q in quantizers(model).values() if type(q) is not WeightQuantizer}
-    owners |= {layer: q for layer in quantized_layers(model).values() if (q := getattr(layer, "input_quantizer", None))}
+    owners = activation_readers(model)
     with evaluating(model), hooked(owners, before=count):
         outputs(model, torch.zeros(1, 3, *card_of(model).preprocessing.size, device=next(model.parameters()).device))
     return sizes

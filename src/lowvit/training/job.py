@@ -28,7 +28,7 @@ _FREE = (
 _MODELS = ("model", "teacher", "finetune")  # each a name or a path
 # Options that do nothing unless one of some others is given.
 _NEEDS = {
-    "calib calib_images calib_steps rotate step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
+    "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
     "reg freeze_above": ("wbits",),
     "reg_weight": ("reg",),
     "freeze_from": ("freeze_above",),

@@ -26,7 +26,7 @@ from lowvit.training import run_folder
 from lowvit.training.evaluation import numbers
 from lowvit.training.job import RunOptions
 from lowvit.training.metrics import Metrics
-from lowvit.training.state import RunState, Summary
+from lowvit.training.state import RunState, Summary, is_worse
 from lowvit.training.stepper import Stepper
 
 
@@ -103,7 +103,7 @@ class Loop:
         scores.setdefault("start", scores["last"])
         # Until learned widths are settled, the model may not keep to its budget.
         settled = self.step >= self.stepper.constraints.settle_step
-        if settled and ("best" not in scores or score[task.headline] >= scores["best"][task.headline]):
+        if settled and ("best" not in scores or not is_worse(score, scores["best"], self.summary())):
             scores["best"] = scores["last"]
             self._write_model(BEST)
         self._write_summary()
@@ -125,6 +125,7 @@ class Loop:
             reference_is_float=self.state.reference_is_float,
             scores=self.state.scores,
             task=self.task.name,
+            ranks_by_divergence=self.state.ranks_by_divergence,
         )
 
     def _save(self) -> None:

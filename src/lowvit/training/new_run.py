@@ -2,14 +2,13 @@
 
 import copy
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from lowvit import __version__, distributed, signals
-from lowvit.calibration.pipeline import calibrate
+from lowvit.calibration.pipeline import calibrate, train_weights
 from lowvit.calibration.planning import make_plan
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
@@ -113,7 +112,7 @@ def _choose(
 def _check_budget(job: Job, model: nn.Module) -> None:
     if budget := job.constraints.bitops_budget:
         image = torch.zeros(1, 3, *card_of(model).preprocessing.size)
-        least = least_bitops(make_plan(copy.deepcopy(model), image, job.quant)) / 1e9
+        least = least_bitops(plan_of(model) or make_plan(copy.deepcopy(model), image, job.quant)) / 1e9
         if budget < least:
             raise LowvitError(
                 f"Even with each learned width at 2 bits, the model takes {least:.4g} G BitOps. Raise --bitops-budget."
@@ -125,32 +124,30 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device
     reference = (float_model_of(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
     if reference is not None and plan_of(reference):
         log.warning("%s comes without its float model, so it is itself the reference.", job.model.model)
-    if reference is not None and job.quant == QuantOptions(*nominal_widths(start)):
+    if keeps_steps := reference is not None and job.quant == QuantOptions(*nominal_widths(start)):
         log.warning("The model already has these widths, so it keeps its steps.")
-        return start, reference
-    student = without_quantizers(start) if plan_of(start) else start
+        if reference is not None and job.calibration.calib != "thorough":
+            return start, reference
+    student = without_quantizers(start) if plan_of(start) and not keeps_steps else start
     _check_budget(job, student)
     preprocessing = card_of(start).preprocessing
     count = job.calibration.images(job.quant, task_of(card_of(start)), math.prod(preprocessing.size))
     sample = images.sample(count, job.run.seed)
     calibration = centre_views(sample, preprocessing, job.data, device)[0]
-    # A quantized start must stay in the basis of its reference.
-    options = job.calibration if reference is None else replace(job.calibration, rotate=False)
-    made_from = (
-        __version__,
-        model_digest(student),
-        sample.fingerprint(),
-        len(calibration),
-        job.quant,
-        options,
-        job.run.seed,
-    )
+    options, seed = job.calibration, job.run.seed
+    made_from = __version__, model_digest(student), sample.fingerprint(), len(calibration), job.quant, options, seed
     store = calibrated_blocks.CalibratedBlocks(job.run.out, repr(made_from))
     try:
-        original = calibrate(student.to(device), calibration, job.quant, options, job.run.seed, store)
+        if reference is None:
+            reference = calibrate(student.to(device), calibration, job.quant, options, seed, store)
+        elif keeps_steps:
+            train_weights(student.to(device), reference.to(device), calibration, options.calib_steps, seed, store)
+        else:
+            calibrate(student.to(device), calibration, job.quant, options, seed, store, keeps_basis=True)
     except signals.Stopped as stop:
         raise signals.Stopped(stop.number, "Stopped while calibrating. Run the same command to continue.") from None
-    return student, original if reference is None else reference
+    _check_budget(job, student)  # again, now that any mixers are known
+    return student, reference
 
 
 def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch.device) -> None:
@@ -187,6 +184,7 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
     options = given | chosen
     run_folder.write_options(folder, options)
     run_folder.write_provenance(folder, device)
+    reference_is_float = reference is not None and not plan_of(reference)
     state = RunState(
         options=options,
         chosen=chosen,
@@ -196,11 +194,12 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
         teacher_digest=teacher_digest,
         new_classifier=untrained and job.model.pretrained,
         labelled=bool(validation.classes),
-        reference_is_float=reference is not None and not plan_of(reference),
+        reference_is_float=reference_is_float,
         step=job.run.start_epoch * epoch_steps(len(training), options["batch_size"]),
         scores={},
         crops_in_turn=True,
         task=task.name,
+        ranks_by_divergence=reference_is_float and not job.teaching.given,
     )
     write_checkpoint(folder / LAST, model, card_of(model), vars(state))
     calibrated_blocks.discard(folder)

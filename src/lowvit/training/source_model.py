@@ -19,6 +19,7 @@ from lowvit.models.card import card_of
 from lowvit.models.classes import name_classes
 from lowvit.quant.convert import EDGE_ROLES, plan_of
 from lowvit.quant.edits import apply_edits, edits_of
+from lowvit.quant.mixing import mixers
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import outside_quantizers
 from lowvit.tasks.table import task_of
@@ -125,4 +126,7 @@ def without_quantizers(model: nn.Module) -> nn.Module:
     plain = build(card_of(model))
     apply_edits(plain, edits_of(model))
     load_weights(plain, outside_quantizers(model.state_dict()), "the model")
+    for name, mixer in mixers(model).items():
+        layer: Any = plain.get_submodule(name)
+        mixer.unfold(layer.weight, layer.bias)
     return plain

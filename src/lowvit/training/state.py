@@ -23,6 +23,14 @@ class Summary(TypedDict):
     reference_is_float: bool
     scores: dict[str, Score]  # under reference, start, last and best
     task: NotRequired[str]  # classes, if absent
+    ranks_by_divergence: NotRequired[bool]
+
+
+def is_worse(score: Score, other: Score, summary: Summary) -> bool:
+    task = task_named(summary.get("task", "classes"))
+    if summary.get("ranks_by_divergence"):
+        return score[task.divergence_score] > other[task.divergence_score]
+    return score[task.headline] < other[task.headline]
 
 
 def check_scores(scores: dict[str, Score], task: str, source: Path) -> None:
@@ -53,6 +61,7 @@ class RunState:
     teacher_digest: str | None = None
     crops_in_turn: bool = False
     task: str = "classes"
+    ranks_by_divergence: bool = False  # which is far steadier than top-1, but only fair to a model that copies another
 
     @classmethod
     def of(cls, file: ModelFile) -> "RunState":

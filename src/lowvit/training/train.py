@@ -53,7 +53,8 @@ def _accumulation_steps(job: Job, objective: Objective, device: torch.device) ->
 def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool, device: torch.device) -> Stepper:
     model, heads, batch = objective.student, classifier_names(objective.student), job.resolved().batch_size
     model.train()
-    if is_transformers_model(model) or not objective.task.reads_labels:  # a timm classifier uses all of its parameters
+    # A timm classifier uses all of its parameters.
+    if schedule.steps and (is_transformers_model(model) or not objective.task.reads_labels):
         for parameter in defaults.unused_parameters(model, objective.task):
             parameter.requires_grad_(False)  # DDP would wait for its gradient
     if job.model.classifier_only:
@@ -162,7 +163,7 @@ def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, d
     task = task_named(state.task)
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
     objective = Objective(model, teacher, reference, task, temperature, resolved.feature_weight).to(device)
-    judge = None if state.labelled else teacher if reference is None else reference
+    judge = None if state.labelled and not state.ranks_by_divergence else teacher if reference is None else reference
 
     stepper = _stepper(job, objective, schedule, state.new_classifier, device)
     loop = Loop(

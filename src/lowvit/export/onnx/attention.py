@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from lowvit.export.onnx.builder import Builder, Coded, Peak
+from lowvit.export.onnx.builder import Builder, Coded, Peak, Use
 from lowvit.quant.attention import LEAST_PEAK
-from lowvit.quant.layers import Quantized
 
 
 class AttentionLowering:
-    def __init__(self, g: Builder, layer: Quantized, codes: dict[str, Coded], quantized: bool, rank: int) -> None:
-        """``codes`` holds the operands that are already encoded, and receives the others."""
-        self.g, self.layer, self.codes, self.quantized, self.rank = g, layer, codes, quantized, rank
+    def __init__(self, g: Builder, use: Use, quantized: bool, rank: int) -> None:
+        """``use`` holds the operands that are already encoded, and receives the others."""
+        self.g, self.layer, self.codes, self.transformed = g, use.layer, use.codes, use.transformed
+        self.quantized, self.rank = quantized, rank
         self.swap = [*range(rank - 2), rank - 1, rank - 2]
 
     def _encode(self, operand: str, x: str, beside: Any = None, peak: Peak | None = None) -> Coded | str:
@@ -50,7 +50,10 @@ class AttentionLowering:
         return logits
 
     def mix(self, weights: str, values: str, keys: int, may_be_zero: bool) -> str:
-        g, peak = self.g, None
+        g, peak, mean = self.g, None, None
+        if self.quantized and self.layer.plan.centred:
+            mean = g("ReduceMean", values, [-2])
+            values = self.transformed["v"] = g("Sub", values, mean)
         if self.quantized and self.layer.plan.peak:
             largest = g("ReduceMax", weights, [-1])
             peak = Peak(g("Max", largest, np.float32(LEAST_PEAK)) if may_be_zero else largest, keys)
@@ -64,7 +67,10 @@ class AttentionLowering:
                 output = g("Add", output, g("Mul", self._sums_along(p, p.name, -1), p.step * v.offset))
         else:
             output = self._in_float(p, v, transpose=False)
-        return g("Mul", output, peak.name) if peak else output
+        output = g("Mul", output, peak.name) if peak else output
+        if mean and may_be_zero:
+            mean = g("Mul", mean, g("ReduceSum", weights, [-1]))
+        return g("Add", output, mean) if mean else output
 
     def sdpa(self, inputs: list[str], scale: float, keys: int, hides_rows: bool) -> str:
         """``inputs`` are q, k, v and any mask."""

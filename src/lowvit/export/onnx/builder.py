@@ -1,6 +1,6 @@
 """Append ONNX nodes, and turn tensors into integer codes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lowvit.export.onnx.model import INPUT
 from lowvit.quant import functional as fn
+from lowvit.quant.layers import Quantized
+from lowvit.quant.mixing import Mixer
 from lowvit.quant.quantizer import Quantizer
 
 
@@ -21,7 +23,7 @@ class TokenGrid(NamedTuple):
     """The tensors that hold each token's step, and its offset in steps."""
 
     step: str
-    shift: str
+    shift: str | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,17 @@ class Coded:
     offset: np.ndarray | None
     largest: int  # stored magnitude
     tokens: TokenGrid | None = None  # if given, it stands in for the step and the offset
+
+
+@dataclass
+class Use:
+    """Where one use of a layer sits in the graph."""
+
+    layer: Quantized
+    inputs: list[str]
+    output: str
+    codes: dict[str, Coded] = field(default_factory=dict)
+    transformed: dict[str, str] = field(default_factory=dict)  # the operands that change before they are quantized
 
 
 class Peak(NamedTuple):
@@ -126,19 +139,31 @@ class Builder:
 
     def quantize_by_token(self, x: str, quantizer: Quantizer, row: int) -> Coded:
         """The arithmetic of ``fn.for_each_token``, in its order, for tokens of ``row`` values."""
-        share, offset, _, hi = grid_arrays(quantizer)
-        low = self("ReduceMin", x, [-1])
-        span = self("Max", self("Sub", self("ReduceMax", x, [-1]), low), np.float32(fn.LEAST_RANGE))
-        step = self("Mul", span, share)
-        shift = self("Round", self("Div", self("Mul", low, offset), step))
-        codes = self("QuantizeLinear", self("Sub", x, self("Mul", shift, step)), step, axis=-1, block_size=row)
-        codes = self("Clip", codes, np.uint8(0), np.uint8(hi))
-        return Coded(codes, np.uint8(0), np.ones((), np.float32), None, int(hi), TokenGrid(step, shift))
+        share, offset, lo, hi = grid_arrays(quantizer)
+        low, high, one = self("ReduceMin", x, [-1]), self("ReduceMax", x, [-1]), np.ones((), np.float32)
+        least, zero, top = np.float32(fn.LEAST_RANGE), np.uint8(-lo), np.uint8(hi - lo)
+        if offset is None:
+            step, shift = self("Mul", self("Max", high, self("Neg", low), least), share), None
+        else:
+            step = self("Mul", self("Max", self("Sub", high, low), least), share)
+            shift = self("Round", self("Div", self("Mul", low, offset), step))
+            x = self("Sub", x, self("Mul", shift, step))
+        zeros = [self("Expand", zero, self("Shape", step))] if zero else []
+        codes = self("Clip", self("QuantizeLinear", x, step, *zeros, axis=-1, block_size=row), np.uint8(0), top)
+        return Coded(codes, zero, one, None, int(top), TokenGrid(step, shift))
+
+    def mix(self, x: str, mixer: Mixer) -> str:
+        for op, values in ("Mul", mixer.scale), ("Add", mixer.shift):
+            x = x if values is None else self(op, x, array(values))
+        if (block := mixer.mixing.block) == 1:
+            return x
+        return self("Reshape", self("MatMul", self("Reshape", x, [-1, block]), array(mixer.matrix)), self("Shape", x))
 
     def dequantize(self, x: Coded) -> str:
+        value = self("Sub", self.to_float(x.name), np.float32(x.zero))
         if x.tokens:
-            return self("Mul", self("Add", self.to_float(x.name), x.tokens.shift), x.tokens.step)
-        value = self("Mul", self("Sub", self.to_float(x.name), np.float32(x.zero)), x.step)
+            return self("Mul", self("Add", value, x.tokens.shift) if x.tokens.shift else value, x.tokens.step)
+        value = self("Mul", value, x.step)
         return value if x.offset is None else self("Add", value, x.offset)
 
     def weight_codes(self, codes: np.ndarray) -> str:

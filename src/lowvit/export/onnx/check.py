@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
-from lowvit.export.onnx.lowering import Lowered, Use
+from lowvit.export.onnx.builder import Use
+from lowvit.export.onnx.lowering import Lowered
 from lowvit.export.onnx.model import INPUT, open_session
 from lowvit.quant import functional as fn
 from lowvit.quant.attention import QAttention, QWrittenAttention
 from lowvit.quant.layers import quantized_layers
+from lowvit.quant.mixing import MIXER
 from lowvit.quant.running import hooked, outputs
 
 INTEGER_KERNELS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
@@ -51,6 +53,7 @@ def _run_exposed(lowered: Lowered, images: Tensor) -> dict[str, Tensor]:
     del proto.graph.node[:]
     proto.graph.node.extend(lowered.nodes)
     wanted = {n for use in lowered.uses for n in (*use.inputs[:3], use.output, *(c.name for c in use.codes.values()))}
+    wanted |= {name for use in lowered.uses for name in use.transformed.values()}
     proto.graph.output.extend(
         onnx.ValueInfoProto(name=name) for name in sorted(wanted - {INPUT, *(out.name for out in proto.graph.output)})
     )
@@ -97,11 +100,17 @@ class _Shadow:
         for operand, x, name in zip(operands, args, self.use.inputs, strict=False):
             adopted.append(self.adopt(x, name, f"the {operand} of {self.names[layer]}"))
             if operand in self.use.codes:
-                self.codes(operand, adopted[-1], exact=True)
+                self.codes(operand, self.values[self.use.transformed.get(operand, name)], exact=True)
         return (*adopted, *args[len(adopted) :])
 
     def after(self, layer: nn.Module, args: tuple, output: Tensor) -> Tensor:
         return self.adopt(output, self.use.output, f"the output of {self.names[layer]}")
+
+    def after_mixer(self, mixer: nn.Module, args: tuple, output: Tensor) -> Tensor:
+        return self.adopt(output, self.use.transformed["input"], f"the mixed input of {self.names[self.use.layer]}")
+
+    def before_centred_values(self, quantizer: nn.Module, args: tuple) -> Tensor:
+        return self.adopt(args[0], self.use.transformed["v"], f"the centred v of {self.names[self.use.layer]}")
 
     def after_softmax(self, quantizer: nn.Module, args: tuple, output: Any) -> Tensor:
         return self.codes("softmax", args[0], exact=False)  # two softmax kernels differ in their last digits
@@ -112,6 +121,12 @@ def check_layers(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
     shadow = _Shadow(model, lowered, images)
     layers = list(shadow.waiting)  # without any that no output depends on
     softmaxes = [q for layer in layers if (q := getattr(layer, "softmax_quantizer", None))]
-    with hooked(layers, shadow.before, shadow.after), hooked(softmaxes, after=shadow.after_softmax):
+    values = [use.layer.quantizer("v") for use in lowered.uses if "v" in use.transformed]
+    with (
+        hooked(layers, shadow.before, shadow.after),
+        hooked([m for layer in layers if (m := getattr(layer, MIXER, None))], after=shadow.after_mixer),
+        hooked({q for q in values if q}, before=shadow.before_centred_values),
+        hooked(softmaxes, after=shadow.after_softmax),
+    ):
         for name, output in outputs(model, images).items():
             shadow.adopt(output, name, f"the output {name}")

@@ -1,6 +1,6 @@
 """Replace the skeleton's placeholders by integer products in standard ONNX operators."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,13 @@ from torch import nn
 from lowvit import __version__
 from lowvit.errors import LowvitError
 from lowvit.export.onnx.attention import AttentionLowering
-from lowvit.export.onnx.builder import Builder, Coded, array, may_saturate
+from lowvit.export.onnx.builder import Builder, Coded, Use, array, may_saturate
 from lowvit.export.onnx.qkv import quantize_together
 from lowvit.export.onnx.skeleton import DOMAIN, OPSET, Skeleton
 from lowvit.quant.attention import QAttention
-from lowvit.quant.layers import QConv2d, Quantized, Weighted
+from lowvit.quant.layers import QConv2d, Weighted
 
 _INT2_OPSET = 25
-
-
-@dataclass
-class Use:
-    """Where one use of a layer sits in the graph."""
-
-    layer: Quantized
-    inputs: list[str]
-    output: str
-    codes: dict[str, Coded] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,13 +45,15 @@ def _conv_attributes(layer: QConv2d) -> dict[str, Any]:
 
 def _float_weighted(g: Builder, layer: Weighted, x: str, quantized: bool) -> str:
     is_conv = isinstance(layer, QConv2d)
-    weight = array(layer.weight)
+    weight, own_bias = layer.weight.clone(), None if layer.bias is None else layer.bias.clone()
+    if layer.input_mixer and not quantized:
+        layer.input_mixer.unfold(weight, own_bias)
     if quantized and (quantizer := layer.weight_quantizer):
         codes, step = array(quantizer.codes(layer.weight)), array(quantizer.grid(layer.weight).step)
         values = g("Mul", g.to_float(g.weight_codes(codes if is_conv else codes.T)), step if is_conv else step.T)
     else:
-        values = g.constant(weight if is_conv else weight.T)
-    bias = [] if layer.bias is None else [array(layer.bias)]
+        values = g.constant(array(weight if is_conv else weight.T))
+    bias = [] if own_bias is None else [array(own_bias)]
     g.float_products += 1
     if isinstance(layer, QConv2d):
         return g("Conv", x, values, *bias, **_conv_attributes(layer))
@@ -100,8 +92,10 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
         else:
             sums = g("MatMulInteger", tokens, weight, x.zero)
         y = g.scaled(sums, scale)
+        if x.tokens and x.tokens.shift:
+            y = g("Add", y, g("Mul", x.tokens.shift, step * rows.sum(1)))
         if x.tokens:
-            y = g("Mul", g("Add", y, g("Mul", x.tokens.shift, step * rows.sum(1))), x.tokens.step)
+            y = g("Mul", y, x.tokens.step)
         return g("Add", y, bias(0 if x.offset is None else x.offset))
 
     g.integer_products += 1
@@ -123,12 +117,15 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
 
 
 def _weighted(g: Builder, use: Use, layer: Weighted, quantized: bool, sides: list[int]) -> str:
+    source = use.inputs[0]
+    if quantized and layer.input_mixer:
+        source = use.transformed["input"] = g.mix(source, layer.input_mixer)
     if not (quantized and layer.input_quantizer):
-        return _float_weighted(g, layer, use.inputs[0], quantized)
+        return _float_weighted(g, layer, source, quantized)
     if layer.input_quantizer.spec.by_token:
-        x = g.quantize_by_token(use.inputs[0], layer.input_quantizer, layer.weight.shape[1])
+        x = g.quantize_by_token(source, layer.input_quantizer, layer.weight.shape[1])
     else:
-        x = g.quantize(use.inputs[0], layer.input_quantizer)
+        x = g.quantize(source, layer.input_quantizer)
     use.codes["input"] = x
     if layer.weight_quantizer:
         return _integer_weighted(g, layer, x, sides)
@@ -137,7 +134,7 @@ def _weighted(g: Builder, use: Use, layer: Weighted, quantized: bool, sides: lis
 
 def _attention(g: Builder, use: Use, quantized: bool, attributes: dict[str, Any]) -> str:
     rank, row = attributes.get("rank_and_keys") or attributes["rank_and_row"]
-    lowering = AttentionLowering(g, use.layer, use.codes, quantized, rank)
+    lowering = AttentionLowering(g, use, quantized, rank)
     if not use.layer.plan.written_out:
         return lowering.sdpa(use.inputs, attributes["scale"], row, bool(attributes["hides_rows"]))
     left, right = use.inputs

@@ -30,7 +30,7 @@ def quantize_together(
     )
     if starts != [0, described.width, 2 * described.width] or columns != 3 * described.width:
         return {}
-    if len(quantizers) < 3 or len({q.spec for q in quantizers}) > 1:
+    if layer.plan.centred or len(quantizers) < 3 or len({q.spec for q in quantizers}) > 1:
         return {}
     if not quantizers[0].spec.signed or quantizers[0].spec.bits > 7:  # int8 must be safe for k and v
         return {}

@@ -41,7 +41,7 @@ class Product:
 
 
 def _follows(layer: Node) -> Literal["norm", "relu", "activation", "other"]:
-    source = layer.inputs[0].inputs[0] if hasattr(layer.call.module, "input_scale") else layer.inputs[0]
+    source = layer.inputs[0]
     direct = origin(source, MOVES | {"max_pool2d_with_indices"}).op
     if direct in (NORM, "relu"):
         return "norm" if direct == NORM else "relu"

@@ -1,0 +1,84 @@
+"""Thorough calibration, and the last step of the default one."""
+
+import copy
+import signal
+
+import pytest
+import torch
+from helpers import images, quantized, same, summary, tiny, weights
+
+import lowvit
+from lowvit.calibration import tuning
+from lowvit.calibration.confidence import restore_confidence
+from lowvit.calibration.pipeline import train_weights
+from lowvit.calibration.views import hold_out
+from lowvit.quant.layers import quantized_weights
+from lowvit.signals import Stopped
+from lowvit.tasks.classes import Classes
+
+
+def _smooth(count, seed):
+    """Like photos, and unlike noise, these look much the same when cropped."""
+    return torch.nn.functional.interpolate(images(count, 4, seed), size=16, mode="bicubic")
+
+
+@pytest.mark.parametrize("classes", [(), tuple("abc"), tuple(map(str, range(40)))])
+def test_training_the_weights_leaves_less_error_on_unseen_images(classes, caplog):
+    reference, unseen = tiny(classes=classes), _smooth(256, 9)
+    model = lowvit.quantize(copy.deepcopy(reference), 2, 4, calibration=_smooth(256, 1), calib="ranges", rotate=False)
+    before, start = (model(unseen) - reference(unseen)).square().mean(), copy.deepcopy(model)
+    train_weights(model, reference, _smooth(256, 1), steps=30)
+    assert (model(unseen) - reference(unseen)).square().mean() < 0.6 * before
+    assert "for 60 steps will take about" in caplog.text
+    (ours, now), (theirs, then) = (quantized_weights(m)["blocks.1.mlp.fc2"] for m in (model, start))
+    assert not now.codes(ours.weight).equal(then.codes(theirs.weight))
+
+
+def test_training_that_does_harm_is_undone(monkeypatch, caplog):
+    monkeypatch.setattr(tuning, "_WEIGHT_DRIFT", 100)
+    model = quantized(rotate=False)
+    start = copy.deepcopy(model.state_dict())
+    train_weights(model, tiny(), images(), steps=3)
+    assert same(model.state_dict(), start) and "was undone" in caplog.text
+
+
+def test_frozen_weights_stay_as_they_are():
+    model = quantized(2, 4, rotate=False)
+    frozen = copy.deepcopy(model.blocks[0].requires_grad_(False).state_dict())
+    other = model.blocks[1].norm1.weight.clone()
+    train_weights(model, tiny(), images(), steps=10)
+    assert same(model.blocks[0].state_dict(), frozen) and not model.blocks[1].norm1.weight.equal(other)
+
+
+def test_a_calibrated_run_is_trained_and_continues_after_a_stop(train, monkeypatch):
+    options, real, steps = "--wbits 2 --abits 2 --epochs 0 --calib thorough --calib-steps 10", tuning._Tuner.step, []
+    start = train("--wbits 2 --abits 2 --epochs 0 --calib ranges", out="start")
+
+    def counted(*args):
+        steps.append(None)
+        if len(steps) == 10:
+            signal.raise_signal(signal.SIGTERM)
+        real(*args)
+
+    whole = train(options, model=start, out="whole")
+    assert summary(whole)["scores"]["start"]["kl"] < 0.5 * summary(start)["scores"]["start"]["kl"]
+    monkeypatch.setattr(tuning._Tuner, "step", counted)
+    with pytest.raises(Stopped, match="while calibrating"):
+        train(options, model=start)
+    assert same(weights(train(options, "--resume must", model=start)), weights(whole)) and len(steps) == 10 + 12
+
+
+@pytest.mark.parametrize("architecture", ["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224"])
+def test_shrunken_logits_get_their_size_back(architecture):
+    reference, model = tiny(architecture), quantized(8, 8, model=tiny(architecture))
+    for name, parameter in reference.named_parameters():
+        parameter.data *= 2 if name.startswith("head") else 1
+    expected = 2 * model(images())
+    restore_confidence(model, reference, [images(64, seed=3)], Classes())
+    torch.testing.assert_close(model(images()), expected, atol=0, rtol=0.02)
+
+
+def test_held_out_images_are_not_fitted_to():
+    x = torch.arange(100.0).view(-1, 1, 1, 1).expand(-1, 3, 16, 16)
+    fitted, judged = hold_out(x, seed=0)
+    assert len(fitted) == 90 and judged.round().unique().tolist() == list(range(90, 100))

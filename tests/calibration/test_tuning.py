@@ -82,3 +82,18 @@ def test_held_out_images_are_not_fitted_to():
     x = torch.arange(100.0).view(-1, 1, 1, 1).expand(-1, 3, 16, 16)
     fitted, judged = hold_out(x, seed=0)
     assert len(fitted) == 90 and judged.round().unique().tolist() == list(range(90, 100))
+
+
+def test_a_model_of_tokens_calibrates_without_crops():
+    torch.manual_seed(0)
+    layers = [
+        torch.nn.Linear(8, 16),
+        torch.nn.GELU(),
+        torch.nn.Linear(16, 4),
+        torch.nn.Flatten(),
+        torch.nn.Linear(20, 3),
+    ]
+    model, x = torch.nn.Sequential(*layers), torch.randn(32, 5, 8)
+    expected = model(x)
+    lowvit.quantize(model, 8, 8, calibration=x, calib="thorough", calib_steps=2)
+    torch.testing.assert_close(model(x), expected, atol=0.02, rtol=0)

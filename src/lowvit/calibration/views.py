@@ -12,8 +12,11 @@ _HELD_OUT, _LEAST_HELD, _JUDGED = 10, 8, 32  # one image in so many, and two cou
 def random_views(images: Tensor, count: int, seed: list[int]) -> Tensor:
     """Crops of ``count`` random images, at the images' size, and each mirrored or not."""
     rng, size, views = np.random.default_rng(seed), np.array(images.shape[-2:]), []
+    picked = np.resize(rng.permutation(len(images)), count)
+    if images.ndim != 4:  # tokens or clips, which only their model knows how to crop
+        return images[picked.tolist()]
     least = np.clip(_LEAST_PIXELS / size.min(), _LEAST_SIDE, 0.9)
-    for index in np.resize(rng.permutation(len(images)), count):
+    for index in picked:
         sides = np.ceil(rng.uniform(least, 1, 2) * size).astype(int)
         (top, left), (height, width) = rng.integers(size - sides + 1), sides
         crop = images[index, None, ..., top : top + height, left : left + width]

@@ -56,11 +56,24 @@ def width_label(layer: Quantized) -> str:
 
 
 def coverage(model: nn.Module) -> str:
-    """One line that says which widths are in use, and names what stays float."""
+    """One line that says which widths are in use, and names what is wider or stays float."""
     layers = quantized_layers(model)
     counts = Counter((isinstance(layer, QAttention), width_label(layer)) for layer in layers.values())
     parts = [f"{n} {'attention modules' if a else 'layers'} at {label}" for (a, label), n in sorted(counts.items())]
-    floats = [name for name, layer in layers.items() if not layer.plan.specs]
-    line = f"Quantized {', '.join(parts)}." + (f" Left in float: {some(floats)}." if floats else "")
-    mixed = len(mixers(model))
-    return line + f" {mixed} layers mix their input's channels at run time, which --no-mix turns off." * bool(mixed)
+    line = f"Quantized {', '.join(parts)}."
+    bits = {
+        name: max(spec.bits for spec in layer.plan.specs.values()) for name, layer in layers.items() if layer.plan.specs
+    }
+    inner = [
+        spec.bits
+        for layer in layers.values()
+        if layer.plan.role not in EDGE_ROLES
+        for spec in layer.plan.specs.values()
+    ]
+    if wider := [name for name in bits if layers[name].plan.role in EDGE_ROLES and bits[name] > min(inner, default=8)]:
+        line += f" Wider, because they are outside the blocks: {some(wider, 12)}."
+    if floats := [name for name in layers if name not in bits]:
+        line += f" Left in float: {some(floats)}."
+    if mixed := mixers(model):
+        line += f" {len(mixed)} layers scale or mix their input at run time, which --no-mix turns off."
+    return line

@@ -38,7 +38,7 @@ class Task(ABC):
     columns: ClassVar[dict[str, Column]]
     """The scores to show. The first is the headline: higher is better."""
     divergence_score: ClassVar[str] = "loss"
-    """The score that holds the mean ``divergence``."""
+    """The score that holds the mean ``divergence``. If there is none, the headline picks a run's best checkpoint."""
     prediction_columns: ClassVar[tuple[str, ...]]
     divergence_title: ClassVar[str]
     reads_labels: ClassVar[bool] = False

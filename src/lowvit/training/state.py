@@ -28,7 +28,7 @@ class Summary(TypedDict):
 
 def is_worse(score: Score, other: Score, summary: Summary) -> bool:
     task = task_named(summary.get("task", "classes"))
-    if summary.get("ranks_by_divergence"):
+    if summary.get("ranks_by_divergence") and task.divergence_score in score:
         return score[task.divergence_score] > other[task.divergence_score]
     return score[task.headline] < other[task.headline]
 

@@ -12,6 +12,8 @@ from lowvit.checkpoint.container import ModelFile
 from lowvit.checkpoint.vvtq import read_vvtq
 from lowvit.errors import LowvitError, suggestion
 from lowvit.export import packed
+from lowvit.export.c.model import CModel, is_c_export
+from lowvit.export.exported import ExportedModel
 from lowvit.export.onnx.model import OnnxModel
 from lowvit.models.build import from_timm, resize
 from lowvit.models.card import MAX_SIDE
@@ -46,6 +48,8 @@ def _open(name: str, img_size: int | None, pretrained: bool, into: nn.Module | N
         for file in path / BEST, path / LAST:
             if file.exists():
                 return _from_file(file, into)
+        if is_c_export(path):
+            return CModel(path)
         if (path / "config.json").exists():
             return from_folder(path, img_size)
         if inner := sorted((c.parent for c in path.glob("*/config.json")), key=lambda p: (len(p.name), p.name)):
@@ -62,7 +66,7 @@ def _open(name: str, img_size: int | None, pretrained: bool, into: nn.Module | N
 def load(
     model: str | os.PathLike, *, img_size: int | None = None, pretrained: bool = True, into: nn.Module | None = None
 ) -> nn.Module:
-    """Open a timm name, a hub id, a timm or Hugging Face folder, a run, a lowvit file or a VVTQ checkpoint.
+    """Open a timm name, a hub id, a timm or Hugging Face folder, a run, an export or a VVTQ checkpoint.
 
     The model is in evaluation mode, and its ``card`` has ``preprocessing`` and ``classes``. ``into`` is a model to
     fill from a lowvit file, for architectures that neither timm nor transformers can build.
@@ -80,8 +84,8 @@ def load(
 def load_torch_model(name: str | os.PathLike, img_size: int | None = None, pretrained: bool = True) -> nn.Module:
     """``load``, for uses that need the model's layers."""
     model = load(name, img_size=img_size, pretrained=pretrained)
-    if isinstance(model, OnnxModel):
-        raise LowvitError(f"{name} is an ONNX file, which can only be run. Give its run or its packed file.")
+    if isinstance(model, ExportedModel):
+        raise LowvitError(f"{name} is {model.KIND}, which can only be run. Give its run or its packed file.")
     return model
 
 

@@ -16,9 +16,12 @@ from lowvit.quant.convert import plan_of
 def _exporter(name: str | None, out: Path) -> Exporter:
     if name and name not in EXPORTERS:
         raise LowvitError(f"--format must be one of {', '.join(EXPORTERS)}, not {name!r}.")
-    allowed = [EXPORTERS[name]] if name else EXPORTERS.values()
+    if name and not EXPORTERS[name].suffix:
+        return EXPORTERS[name]
+    allowed = [EXPORTERS[name]] if name else [exporter for exporter in EXPORTERS.values() if exporter.suffix]
     if out.is_dir() or not (fitting := [exporter for exporter in allowed if exporter.suffix == out.suffix.lower()]):
-        raise LowvitError(f"--out {out} must be a file that ends in {' or '.join(e.suffix for e in allowed)}.")
+        suffixes, other = " or ".join(e.suffix for e in allowed), "" if name else ", or a folder with --format c"
+        raise LowvitError(f"--out {out} must be a file that ends in {suffixes}{other}.")
     return fitting[0]
 
 
@@ -26,7 +29,9 @@ def _check_out(out: Path, model: str, exporter: Exporter) -> None:
     source = Path(model).expanduser()
     if out.exists() and source.exists() and out.samefile(source):
         raise LowvitError(f"--out {out} would replace the model that it is made from. Choose another name.")
-    files.check_replaceable(out, exporter.description, exporter.mark)
+    if exporter.marked and not (files.is_vacant(out) or (out / exporter.marked).is_file()):
+        raise LowvitError(f"--out {out} exists and is not {exporter.description}. Give a new or an empty folder.")
+    files.check_replaceable(out / exporter.marked, exporter.description, exporter.mark)
     in_model = (out.parent / "config.json").exists() and out.match("model*.safetensors") and not out.exists()
     if in_model or (out.name in (BEST, LAST, FLOAT) and is_run(out.parent)):
         raise LowvitError(f"--out {out} would be taken for the weights of {out.parent}. Choose another name.")
@@ -39,19 +44,19 @@ def command(
     format: Annotated[str | None, OUTPUT] = None,
     config: Config = None,
 ) -> None:
-    """Write a packed file or an ONNX model. It is checked against the model before it replaces any file.
+    """Write an ONNX model, a packed file or a folder of C. It is checked against the model before it replaces any file.
 
     Example: lowvit export run --out model.onnx
 
     Args:
         model: A run, whose best checkpoint is taken, or any other MODEL.
-        out: A file ending in .onnx or .safetensors.
-        format: onnx or packed. Default: what --out ends in.
+        out: A file ending in .onnx or .safetensors, or a folder for C.
+        format: onnx, packed or c. Default: what --out ends in.
     """
     exporter = _exporter(format, out)
     _check_out(out, model, exporter)
     loaded = load_torch_model(model)
-    if not plan_of(loaded):
+    if not plan_of(loaded) and exporter.suffix:
         log.warning("%s is not quantized, so the file holds a float model.", model)
     result = exporter.write(loaded, card_of(loaded), out)
     rows = [("float", result.float_bytes, result.float_seconds), (out, result.bytes, result.seconds)]

@@ -19,8 +19,11 @@ from lowvit.checkpoint.container import ModelFile, write_checkpoint
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.export import packed as packed_file
+from lowvit.export.c import model as c_model
+from lowvit.export.c.folder import write_folder
+from lowvit.export.exported import failed
 from lowvit.export.onnx import model as onnx_model
-from lowvit.export.onnx.check import check_kernels, check_layers, failed
+from lowvit.export.onnx.check import check_kernels, check_layers
 from lowvit.export.onnx.lowering import lower
 from lowvit.export.onnx.skeleton import Skeleton, export_skeleton
 from lowvit.models.build import build
@@ -28,6 +31,7 @@ from lowvit.models.card import Card
 from lowvit.models.describing import current_card, probe, same_outputs, sized
 from lowvit.quant.finite import check_finite
 from lowvit.quant.layers import quantized_weights
+from lowvit.quant.quantizer import outside_quantizers
 from lowvit.quant.running import evaluating, on_cpu, outputs
 
 
@@ -43,11 +47,12 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Exporter:
-    suffix: str
+    suffix: str  # empty for a folder
     runtime: str  # that the comparison is timed in
     description: str
     mark: bytes  # a regex that finds any earlier file of this kind, and no other
     write: Callable[[nn.Module, Card, Path], Comparison]
+    marked: str = ""  # in a folder, the file that bears the mark
 
 
 def _on_cpu(model: nn.Module) -> nn.Module:
@@ -143,15 +148,25 @@ def _export_onnx(model: nn.Module, card: Card, path: Path) -> Comparison:
     return Comparison(path.stat().st_size, len(float_graph), *median_seconds(*runs))
 
 
+def _float_bytes(model: nn.Module) -> int:
+    return 4 * sum(parameter.numel() for parameter in outside_quantizers(dict(model.named_parameters())).values())
+
+
 @torch.no_grad()
 def _export_packed(model: nn.Module, card: Card, path: Path) -> Comparison:
     back, plain = _write_checked_packed(_on_cpu(model), card, path), build(card)
-    float_bytes = 4 * sum(parameter.numel() for parameter in plain.parameters())
     runs = [partial(outputs, each, probe(card, 1)) for each in (back, plain)]
-    return Comparison(path.stat().st_size, float_bytes, *median_seconds(*runs))
+    return Comparison(path.stat().st_size, _float_bytes(plain), *median_seconds(*runs))
+
+
+def _export_c(model: nn.Module, card: Card, folder: Path) -> Comparison:
+    compiled = write_folder(_on_cpu(model), card, folder)
+    seconds = median_seconds(partial(compiled, probe(card, 1)[0].numpy())) if compiled else []
+    return Comparison((folder / "weights.bin").stat().st_size, _float_bytes(model), *seconds)
 
 
 EXPORTERS = {
     "onnx": Exporter(".onnx", "ONNX Runtime", "an ONNX file from lowvit", onnx_model.MARK, _export_onnx),
     "packed": Exporter(".safetensors", "torch", "a packed file", packed_file.MARK, _export_packed),
+    "c": Exporter("", "C on one thread", "a C export", c_model.MARK, _export_c, c_model.CARD),
 }

@@ -77,5 +77,10 @@ def outputs(model: nn.Module, images: Tensor) -> Outputs:
     return dict(_named(network(images), ""))
 
 
+def sharing_copy(model: nn.Module) -> nn.Module:
+    """A copy that shares its parameters with ``model``, for changing what its modules do."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 def on_cpu(model: nn.Module) -> nn.Module:
     return model if next(model.parameters()).is_cpu else copy.deepcopy(model).cpu()

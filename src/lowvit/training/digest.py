@@ -6,7 +6,7 @@ import json
 import torch
 from torch import Tensor, nn
 
-from lowvit.export.onnx.model import OnnxModel
+from lowvit.export.exported import ExportedModel
 from lowvit.models.card import card_of
 from lowvit.quant.convert import plan_of
 
@@ -21,7 +21,7 @@ def model_digest(model: nn.Module) -> str:
     widths = [[spec.bits for spec in layer.specs.values()] for layer in plan_of(model).values()]
     described = [view.size, view.mean, view.std, view.interpolation, card.classes, card.args.get("act_layer"), widths]
     digest = hashlib.sha256(json.dumps(described).encode())
-    if isinstance(model, OnnxModel):
+    if isinstance(model, ExportedModel):
         digest.update(model.path.read_bytes())
     for key, tensor in model.state_dict().items():
         if key != "pos_embed":  # loading may resample it, with last digits that depend on the processor

@@ -21,7 +21,7 @@ from lowvit.data.prefetch import prefetch
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.splits import DataOptions
 from lowvit.errors import LowvitError, check_range
-from lowvit.export.onnx.model import OnnxModel
+from lowvit.export.exported import ExportedModel
 from lowvit.models.card import Normalize, Preprocessing, card_of
 from lowvit.quant.finite import finite_output
 from lowvit.tasks.table import task_of
@@ -70,7 +70,7 @@ def _teacher_digest(teacher: nn.Module, out: Path) -> str:
     """In the form that the store in ``out`` has, if there is one."""
     if not (out / store.MANIFEST).exists() or store.read_manifest(out).version > 1:
         return model_digest(teacher)
-    if isinstance(teacher, OnnxModel):
+    if isinstance(teacher, ExportedModel):
         log.warning("%s does not record its ONNX teacher's weights. If they have changed, use a new --out.", out)
     return model_digest_version_1(teacher)
 

@@ -14,7 +14,7 @@ import onnxruntime as ort
 import torch
 from torch import Tensor, nn
 
-from lowvit.errors import LowvitError
+from lowvit.export.exported import failed, is_close
 from lowvit.export.onnx.builder import Use
 from lowvit.export.onnx.lowering import Lowered
 from lowvit.export.onnx.model import INPUT, open_session
@@ -25,11 +25,6 @@ from lowvit.quant.mixing import MIXER
 from lowvit.quant.running import hooked, outputs
 
 INTEGER_KERNELS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
-_TOLERANCE = 1e-3  # of a tensor's largest value
-
-
-def failed(reason: str) -> LowvitError:
-    return LowvitError(f"The export failed its check, and no file was written: {reason}. Please report this.")
 
 
 def optimised_operators(model: bytes) -> Counter[str]:
@@ -72,8 +67,7 @@ class _Shadow:
 
     def adopt(self, expected: Tensor, name: str, what: str) -> Tensor:
         found = self.values[name]
-        limit = _TOLERANCE * expected.float().abs().max() + 1e-6
-        if found.shape != expected.shape or not (found.float() - expected.float()).abs().max() <= limit:
+        if not is_close(found, expected):
             raise failed(f"{what} differs from the model's")
         return found
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import onnxruntime as ort
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowvit import files
 from lowvit.errors import LowvitError, first_line
+from lowvit.export.exported import ExportedModel
 from lowvit.models.card import Card
 
 VERSION = 1
@@ -27,10 +28,11 @@ def metadata(card: Card | None) -> dict[str, str]:
     }
 
 
-class OnnxModel(nn.Module):
+class OnnxModel(ExportedModel):
+    KIND = "an ONNX file"
+
     def __init__(self, path: Path) -> None:
-        super().__init__()
-        self.path = path
+        super().__init__(path)
         try:
             self.session = open_session(path)
         except Exception as error:  # ONNX Runtime's errors have no common base
@@ -48,7 +50,3 @@ class OnnxModel(nn.Module):
         names = [output.name for output in self.session.get_outputs()]
         arrays = self.session.run(names, {INPUT: images.detach().cpu().numpy()})
         return {name: torch.from_numpy(array).to(images.device) for name, array in zip(names, arrays, strict=True)}
-
-    def forward(self, images: Tensor) -> Tensor | dict[str, Tensor]:
-        found = self.named_outputs(images)
-        return found.popitem()[1] if len(found) == 1 else found

@@ -1,6 +1,5 @@
 """The float parts of a model as an ONNX graph, with a placeholder node for each use of a quantized layer."""
 
-import copy
 import logging
 import warnings
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from lowvit.models.structure.deriving import structure_of
 from lowvit.models.structure.products import Attention
 from lowvit.quant.attention import QAttention, QWrittenAttention
 from lowvit.quant.layers import QConv2d, Weighted, quantized_layers
-from lowvit.quant.running import hooked, outputs
+from lowvit.quant.running import hooked, outputs, sharing_copy
 
 DOMAIN = "lowvit"
 OPSET = 21  # the first with INT4
@@ -89,8 +88,7 @@ def _try(model: nn.Module, example: Tensor) -> tuple[list[str], set[nn.Module]]:
 
 def export_skeleton(model: nn.Module, example: Tensor) -> Skeleton:
     names, hiding = _try(model, example)
-    # The copy shares its parameters with the model: only its forward methods change.
-    hollow = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    hollow = sharing_copy(model)
     for name, layer in quantized_layers(hollow).items():
         if isinstance(layer, QWrittenAttention):
             vars(layer)["forward"] = partial(_written, name)

@@ -1,0 +1,112 @@
+"""Check a built library against its model.
+
+One value rounded the other way spreads through later blocks, so outputs cannot be compared end to end. The library is
+run step by step. The model then takes over each of its codes that proves rightly rounded, and must end the same.
+"""
+
+from collections import defaultdict, deque
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lowvit.export.c.memory import Memory, stride_of
+from lowvit.export.c.sources.model import Model, pointer
+from lowvit.export.c.steps import Attention, Linear, Program
+from lowvit.export.c.weights import CACHE_LINE
+from lowvit.export.exported import failed, is_close
+from lowvit.quant import functional as fn
+from lowvit.quant.layers import Weighted, quantized_layers
+from lowvit.quant.running import outputs, sharing_copy
+
+_Seen = tuple[Tensor, Tensor | None]  # codes counted from the lowest, and each token's zero
+
+
+class Stepper:
+    """Runs a library's steps one at a time."""
+
+    def __init__(self, compiled: Model, image: Tensor) -> None:
+        self.compiled, self.image = compiled, image.contiguous().numpy()
+        self.floats = np.zeros(compiled.network.output_floats, np.float32)
+        workspace = compiled.workspace(1)
+        self.workspace = workspace[-workspace.ctypes.data % CACHE_LINE :]
+
+    def run(self, index: int, witness: np.ndarray | None = None) -> None:
+        arrays = map(pointer, (self.image, self.floats, self.workspace))
+        self.compiled.library.lowvit_run_step(
+            self.compiled.handle, index, *arrays, None if witness is None else pointer(witness)
+        )
+
+
+def _input_codes(step: Linear, workspace: np.ndarray, memory: Memory) -> _Seen:
+    source, stride = step.source, stride_of(step.source)
+    codes = workspace[memory.starts[source] :][: step.rows * stride].reshape(-1, stride)[:, : source.width]
+    if not source.by_token:
+        return torch.tensor(codes), None
+    tokens = workspace[memory.tokens_start(source) :][: 8 * step.rows].view(np.float32).reshape(-1, 2)
+    return torch.tensor(codes), torch.tensor(tokens[:, 1:])
+
+
+def _attention_codes(step: Attention, stepper: Stepper, index: int) -> dict[str, _Seen]:
+    queries, keys = (len(view.table) // step.windows for view in (step.q, step.k))
+    features = step.target.width // step.heads
+    shapes = [(queries, features), (keys, features), (keys, features), (queries, keys)]
+    sizes = [rows * columns for rows, columns in shapes]
+    witness = torch.zeros(step.windows, step.heads, sum(sizes), dtype=torch.uint8)
+    stepper.run(index, witness.numpy())
+    return {
+        operand: ((part - grid[:, 2:3].long()).to(torch.uint8).unflatten(2, shape), None)
+        for (operand, grid), part, shape in zip(step.grids().items(), witness.split(sizes, 2), shapes, strict=True)
+    }
+
+
+def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor, **_: Any) -> Tensor:
+    """``x`` quantized with the library's codes, in the rows that it computed."""
+    grid = quantizer.grid(x)
+    own = fn.to_codes(x, grid)
+    if waiting:
+        (codes, zeros), ideal = waiting.popleft(), fn.in_steps(x, grid)
+        rows, low = codes.shape[-2], grid.lo
+        if zeros is not None and grid.offset is not None:  # a whole number of steps, which may round either way
+            low = -zeros - (grid.offset / grid.step).round()[:rows]
+            if (low - grid.lo).abs().max() > 1 or (low != grid.lo).sum() > 1 + rows / 100:
+                raise failed(f"the offsets of {name} differ from the model's")
+        ideal = (ideal[..., :rows, :] - low).clamp_min(0).clamp_max(grid.hi - grid.lo)
+        if not (codes - ideal).abs().max() < 0.55:
+            raise failed(f"the codes of {name} differ from the model's")
+        own[..., :rows, :] = codes + low
+    return fn.from_codes(own, grid)
+
+
+def _linear(name: str, waiting: deque[_Seen], layer: Weighted, x: Tensor) -> Tensor:
+    tokens = _adopt(f"{name}.input", waiting, layer.input_quantizer, x.reshape(-1, x.shape[-1]))
+    return F.linear(tokens, layer.quantized("weight", layer.weight.flatten(1)), layer.bias).view(*x.shape[:-1], -1)
+
+
+@torch.no_grad()
+def check_library(compiled: Model, program: Program, memory: Memory, model: nn.Module, image: Tensor) -> None:
+    stepper, seen = Stepper(compiled, image), defaultdict[tuple[str, str], deque[_Seen]](deque)
+    for index, step in enumerate(program.steps):
+        if isinstance(step, Attention):
+            for operand, codes in _attention_codes(step, stepper, index).items():
+                seen[step.name, operand].append(codes)
+            continue
+        if isinstance(step, Linear):
+            seen[step.name, "input"].append(_input_codes(step, stepper.workspace, memory))
+        stepper.run(index)
+
+    shadow = sharing_copy(model)
+    for name, layer in quantized_layers(shadow).items():
+        if isinstance(layer, Weighted):
+            vars(layer)["_linear"] = partial(_linear, name, seen[name, "input"], layer)
+            continue
+        for operand in layer.OPERANDS:
+            quantizer = layer.quantizer(operand)
+            vars(quantizer)["forward"] = partial(_adopt, f"{name}.{operand}", seen[name, operand], quantizer)
+    found, whole = compiled.named(stepper.floats), compiled(image.numpy())
+    for name, expected in outputs(shadow, image[None]).items():
+        if not (is_close(torch.from_numpy(found[name]), expected[0]) and np.array_equal(found[name], whole[name])):
+            raise failed(f"the output {name} differs from the model's")

@@ -1,0 +1,190 @@
+// Runs the model on one image, and prints its answer.
+#define _POSIX_C_SOURCE 200809L
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "model.h"
+
+static const char USAGE[] = "Usage: run [-t THREADS] [-k KERNELS] [-w WEIGHTS] [-n REPEATS] [-o FLOATS] IMAGE.ppm\n"
+                            "  -t  threads to run on. Default: 1\n"
+                            "  -k  plain, avx2, avx512-vnni, neon or neon-dot. Default: the fastest that runs here\n"
+                            "  -w  the weights. Default: weights.bin beside this program\n"
+                            "  -n  run this often, and give the shortest time\n"
+                            "  -o  also write all outputs to this file, as float32";
+
+static _Noreturn void fail(const char *format, ...) {
+  va_list values;
+  va_start(values, format);
+  vfprintf(stderr, format, values);
+  va_end(values);
+  fputc('\n', stderr);
+  exit(1);
+}
+
+static int positive(char flag, const char *text) {
+  char *end;
+  long number = strtol(text, &end, 10);
+  if (*end || number < 1 || number > 1000000)
+    fail("-%c takes a whole number from 1 to 1000000, not '%s'.", flag, text);
+  return (int)number;
+}
+
+static const void *map_weights(const char *path, size_t *bytes) {
+  struct stat facts;
+  int file = open(path, O_RDONLY | O_NONBLOCK);
+  if (file < 0 || fstat(file, &facts))
+    fail("Could not read %s: %s. Name the weights with -w.", path, strerror(errno));
+  if (!S_ISREG(facts.st_mode) || !facts.st_size)
+    fail("%s is empty or not a file. Name the weights with -w.", path);
+  const void *weights = mmap(NULL, *bytes = facts.st_size, PROT_READ, MAP_PRIVATE, file, 0);
+  if (weights == MAP_FAILED)
+    fail("Could not map %s: %s.", path, strerror(errno));
+  close(file);
+  return weights;
+}
+
+static int next_outside_comments(FILE *file) {
+  int c = fgetc(file);
+  if (c == '#')
+    while (c != '\n' && c != '\r' && c != EOF)
+      c = fgetc(file);
+  return c;
+}
+
+// A number in a PPM header, with the one space after it, or -1.
+static long header_number(FILE *file) {
+  long number = 0;
+  int c;
+  while (isspace(c = next_outside_comments(file)))
+    ;
+  for (; isdigit(c) && number < 1000000; c = next_outside_comments(file))
+    number = 10 * number + c - '0';
+  return isspace(c) ? number : -1;
+}
+
+static void read_ppm(const char *path, uint8_t *pixels, size_t bytes) {
+  FILE *file = fopen(path, "rb");
+  if (!file)
+    fail("Could not read %s: %s.", path, strerror(errno));
+  const int is_ppm = fgetc(file) == 'P' && fgetc(file) == '6';
+  const long width = is_ppm ? header_number(file) : -1, height = is_ppm ? header_number(file) : -1;
+  if (width < 0 || height < 0 || header_number(file) != 255)
+    fail("%s is not a binary PPM (P6) with 8-bit colours. Make one with: python model.py IMAGE --ppm FILE", path);
+  if (width != MODEL_WIDTH || height != MODEL_HEIGHT)
+    fail("%s is %ld x %ld pixels, and the model takes %d x %d. Resize it with: python model.py IMAGE --ppm FILE", path,
+         width, height, MODEL_WIDTH, MODEL_HEIGHT);
+  if (fread(pixels, 1, bytes, file) != bytes)
+    fail("%s is cut short. Write it again.", path);
+  fclose(file);
+}
+
+// A name must not steer the terminal, nor start a new line.
+static void print_name(const char *name) {
+  for (const unsigned char *c = (const unsigned char *)name; *c; c++)
+    if (*c < 32 || *c == 127 || (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0))
+      printf("\\x%02x", *c == 0xc2 ? *++c : *c);
+    else
+      putchar(*c);
+}
+
+static void print_classes(float *logits, int count) {
+  float largest = logits[0], total = 0;
+  for (int i = 0; i < count; i++)
+    largest = fmaxf(largest, logits[i]);
+  for (int i = 0; i < count; i++)
+    total += expf(logits[i] - largest);
+  for (int place = 0; place < 5 && place < count; place++) {
+    int best = 0;
+    for (int i = 0; i < count; i++)
+      best = logits[i] > logits[best] ? i : best;
+    printf("%5.1f%%  ", 100 * expf(logits[best] - largest) / total);
+    print_name(model_network.classes[best]);
+    putchar('\n');
+    logits[best] = -INFINITY;
+  }
+}
+
+static void print_output(const lowvit_output *output, float *values) {
+  const int classes = model_network.class_count;
+  if (classes > 1 && output->count == (size_t)classes && !strcmp(output->name, "logits")) {
+    print_classes(values, classes);
+    return;
+  }
+  print_name(output->name);
+  for (int i = 0; i < output->axes; i++)
+    printf("%s%d", i ? " x " : ", ", output->shape[i]);
+  putchar(':');
+  for (size_t i = 0; i < 8 && i < output->count; i++)
+    printf(" %.4g", values[i]);
+  puts(output->count > 8 ? " ..." : "");
+}
+
+static double milliseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1e3 + now.tv_nsec * 1e-6;
+}
+
+int main(int argc, char **argv) {
+  static uint8_t pixels[MODEL_HEIGHT * MODEL_WIDTH * 3];
+  static float outputs[MODEL_OUTPUT_FLOATS];
+  static void *workspace;
+  char beside[4096];
+  const char *slash = strrchr(argv[0], '/'), *path = beside, *kernels = NULL, *floats_path = NULL, *image = NULL;
+  snprintf(beside, sizeof beside, "%.*sweights.bin", slash ? (int)(slash + 1 - argv[0]) : 0, argv[0]);
+  int threads = 1, repeats = 1;
+  for (int i = 1; i < argc; i++) {
+    const char *word = argv[i];
+    if (word[0] != '-' && !image)
+      image = word;
+    else if (!strcmp(word, "-h") || !strcmp(word, "--help"))
+      return puts(USAGE) < 0;
+    else if (word[0] != '-' || strlen(word) != 2 || !strchr("tkwno", word[1]) || ++i == argc)
+      fail("%s", USAGE);
+    else if (word[1] == 't' || word[1] == 'n')
+      *(word[1] == 't' ? &threads : &repeats) = positive(word[1], argv[i]);
+    else
+      *(word[1] == 'k' ? &kernels : word[1] == 'w' ? &path : &floats_path) = argv[i];
+  }
+  if (!image)
+    fail("%s", USAGE);
+  read_ppm(image, pixels, sizeof pixels);
+
+  size_t bytes;
+  const void *weights = map_weights(path, &bytes);
+  lowvit_model model;
+  lowvit_status status = lowvit_open(&model, &model_network, weights, bytes, kernels);
+  if (status)
+    fail("%s: %s", status == LOWVIT_NO_SUCH_KERNELS ? kernels : path, lowvit_message(status));
+  if (!(bytes = lowvit_workspace_bytes(&model_network, threads)))
+    fail("%s", lowvit_message(LOWVIT_BAD_THREADS));
+  if (!(workspace = malloc(bytes)))
+    fail("There is no memory for a workspace of %zu bytes.", bytes);
+  double shortest = INFINITY;
+  for (int i = 0; i < repeats; i++) {
+    const double start = milliseconds();
+    if ((status = lowvit_run_rgb(&model, pixels, outputs, workspace, bytes, threads)))
+      fail("%s", lowvit_message(status));
+    shortest = fmin(shortest, milliseconds() - start);
+  }
+  free(workspace);
+
+  FILE *file = floats_path ? fopen(floats_path, "wb") : NULL;
+  if (floats_path && (!file || !fwrite(outputs, sizeof outputs, 1, file) || fclose(file)))
+    fail("Could not write %s: %s.", floats_path, strerror(errno));
+  for (int i = 0; i < model_network.output_count; i++)
+    print_output(&model_network.outputs[i], outputs + model_network.outputs[i].start);
+  fprintf(stderr, "%.2f ms with the %s kernels on %d thread%s\n", shortest, lowvit_kernels_name(&model), threads,
+          threads > 1 ? "s" : "");
+  return 0;
+}

@@ -1,0 +1,231 @@
+// The attention step. Keys and values become signed panels, and queries and the softmax unsigned rows.
+
+typedef struct {
+  const attention_step *s;
+  head_grids grids;
+  int keys, features; // padded
+  product logit_product, value_product;
+  uint8_t *queries, *weights, *witness;
+  int8_t *key_panels, *value_panels;
+  float *key_shifts, *means, *biases, *logits;
+  const float *mask;
+  int32_t *sums;
+} head;
+
+INLINE float *part_of(const worker *w, place p, size_t row, int column) {
+  return (float *)locate(w, p) + row * p.stride + column;
+}
+
+INLINE void encode_features(const float *x, int features, encoder e, uint8_t *codes) {
+  for (int i = 0; i < features; i += LANES)
+    store_low_bytes(codes + i, encoded(load(x + i), e));
+}
+
+// A softmax ignores k's zero, which adds the same to all keys. That of q adds a share of each key's sum.
+static void prepare_keys(const head *h, const float *k) {
+  const attention_step *s = h->s;
+  const int features = s->features, groups = h->logit_product.groups;
+  const encoder e = encoder_for(h->grids.k);
+  for (int first = 0; first < s->keys; first += QUERY_BATCH) {
+    const int count = least(QUERY_BATCH, s->keys - first), stride = h->features;
+    for (int r = 0; r < count; r++) {
+      encode_features(k + (size_t)(first + r) * s->k.stride, features, e, h->queries + r * stride);
+      for (int i = features; i % GROUP; i++)
+        h->queries[r * stride + i] = 0;
+    }
+    for (int key = first; key < first + count; key++) {
+      const uint8_t *codes = h->queries + (key - first) * stride;
+      int8_t *to = h->key_panels + key / PANEL * h->logit_product.panel_stride + key % PANEL * GROUP;
+      for (int group = 0; group < groups; group++)
+        memcpy(to + group * GROUP_BYTES, codes + group * GROUP, GROUP);
+      if (h->witness)
+        memcpy(h->witness + (s->queries + key) * features, codes, features);
+    }
+  }
+  memset(h->queries, 1, h->features);
+  multiply(&h->logit_product, h->queries, h->key_panels, h->sums, 1, h->keys / PANEL);
+  const float share = -h->grids.q.zero * h->grids.q.step * h->grids.k.step * s->scale * LOG2_E;
+  for (int key = 0; key < h->keys; key += LANES)
+    store(h->key_shifts + key, from_integers(load_words(h->sums + key)) * share);
+  for (int key = s->keys; key < h->keys; key++)
+    h->key_shifts[key] = -1e30f;
+}
+
+static void prepare_values(const head *h, const float *v) {
+  const attention_step *s = h->s;
+  const int keys = s->keys, features = s->features;
+  const size_t stride = s->v.stride, panel_stride = h->value_product.panel_stride;
+  float *means = h->means;
+  memset(means, 0, sizeof(float) * h->features);
+  for (int key = 0; key < keys && s->centres_values; key++)
+    for (int i = 0; i < features; i += LANES)
+      store(means + i, multiply_add(load(v + key * stride + i), splat(1.0f / keys), load(means + i)));
+  const encoder e = encoder_for(h->grids.v);
+  for (int first = 0; first < keys; first += GROUP) {
+    const float *rows[GROUP]; // a key past the last has no weight, so any value will do
+    UNROLLED for (int r = 0; r < GROUP; r++) rows[r] = v + least(first + r, keys - 1) * stride;
+    int8_t *to = h->value_panels + first * PANEL;
+    for (unsigned i = 0; i < (unsigned)features; i += LANES) {
+      words group = bits_of(splat(0));
+      UNROLLED for (int r = 0; r < GROUP; r++) group |= (encoded(load(rows[r] + i) - load(means + i), e) & 255) << 8 * r;
+      store_words(to + i / PANEL * panel_stride + i % PANEL * GROUP, group);
+    }
+  }
+  for (int key = 0; key < keys && h->witness; key++)
+    for (int i = 0; i < features; i++) {
+      size_t at = i / PANEL * panel_stride + key / GROUP * GROUP_BYTES + i % PANEL * GROUP + key % GROUP;
+      h->witness[(s->queries + keys + key) * features + i] = (uint8_t)h->value_panels[at];
+    }
+}
+
+static void prepare_biases(const head *h, const float *table, const int32_t *index) {
+  const int keys = h->s->keys;
+  for (int query = 0; query < h->s->queries; query++, index += keys) {
+    float *row = h->biases + query * h->keys;
+    for (int key = 0; key < keys; key++)
+      row[key] = table[index[key]];
+    for (int key = keys; key < h->keys; key++)
+      row[key] = 0;
+  }
+}
+
+// In powers of two, as the stored biases and masks are. Returns the largest.
+INLINE float logits_of(const head *h, int r, const float *bias, const float *mask) {
+  const floats unit = splat(h->grids.q.step * h->grids.k.step * h->s->scale * LOG2_E);
+  const int keys = h->keys;
+  const int32_t *sums = h->sums + r * keys;
+  const float *shifts = h->key_shifts;
+  float *logits = h->logits + r * keys;
+  floats largest = splat(-INFINITY);
+  for (int at = 0; at < keys; at += PANEL) {
+    UNROLLED for (int part = 0; part < PER_PANEL; part++) {
+      const int i = at + part * LANES;
+      floats logit = multiply_add(from_integers(load_words(sums + i)), unit, load(shifts + i));
+      if (bias)
+        logit += load(bias + i);
+      if (mask)
+        logit += load(mask + i);
+      store(logits + i, logit);
+      largest = larger(largest, logit);
+    }
+  }
+  return largest_lane(largest);
+}
+
+INLINE float exponentiate(float *logits, int keys, float peak) {
+  running_sum sum = no_sum();
+  for (int at = 0; at < keys; at += PANEL) {
+    UNROLLED for (int i = 0; i < PER_PANEL; i++) {
+      floats weight = two_to_the(load(logits + at + i * LANES) - peak);
+      store(logits + at + i * LANES, weight);
+      sum.parts[i] += weight;
+    }
+  }
+  return total_of(sum);
+}
+
+// Returns the sum of the codes, if it is wanted.
+INLINE float encode_weights(const float *weights, int keys, float factor, float top, uint8_t *codes, bool sums) {
+  words total = bits_of(splat(0));
+  for (int at = 0; at < keys; at += PANEL) {
+    UNROLLED for (int part = 0; part < PER_PANEL; part++) {
+      const int i = at + part * LANES;
+      words code = bits_of(smaller(multiply_add(load(weights + i), splat(factor), splat(ROUNDER)), splat(ROUNDER + top)));
+      store_low_bytes(codes + i, code);
+      total += code;
+    }
+  }
+  return sums ? sum_of_lanes(from_integers(total & 0x3fffff)) : 0;
+}
+
+static void attend(const head *h, const float *q, int first, int count, float *target) {
+  const attention_step *s = h->s;
+  const int keys = h->keys, features = s->features;
+  const grid softmax = h->grids.softmax, v = h->grids.v;
+  const encoder e = encoder_for(h->grids.q);
+  for (int r = 0; r < count; r++)
+    encode_features(q + r * s->q.stride, features, e, h->queries + r * h->features);
+  multiply(&h->logit_product, h->queries, h->key_panels, h->sums, count, keys / PANEL);
+
+  float peaks[QUERY_BATCH], shares[QUERY_BATCH], code_sums[QUERY_BATCH];
+  for (int r = 0, at = first * keys; r < count; r++, at += keys) {
+    const float *mask = h->mask ? h->mask + at : NULL;
+    peaks[r] = s->biases ? logits_of(h, r, h->biases + at, mask) : logits_of(h, r, NULL, NULL);
+  }
+  for (int r = 0; r < count; r++)
+    shares[r] = 1 / exponentiate(h->logits + r * keys, keys, peaks[r]);
+  for (int r = 0; r < count; r++) {
+    const float factor = (s->by_peak ? 1 : shares[r]) / softmax.step, *weights = h->logits + r * keys;
+    uint8_t *codes = h->weights + r * keys;
+    code_sums[r] = v.zero ? encode_weights(weights, keys, factor, softmax.high, codes, true)
+                          : encode_weights(weights, keys, factor, softmax.high, codes, false);
+  }
+
+  multiply(&h->value_product, h->weights, h->value_panels, h->sums, count, h->features / PANEL);
+  const float *means = h->means;
+  for (int r = 0; r < count; r++, target += s->target.stride) {
+    const floats unit = splat(v.step * softmax.step * (s->by_peak ? shares[r] : 1));
+    const int32_t *sums = h->sums + r * h->features;
+    const float lift = -v.zero * code_sums[r];
+    for (int i = 0; i < features; i += LANES) {
+      floats y = multiply_add(from_integers(load_words(sums + i)) + lift, unit, load(means + i));
+      store_at_most(target + i, y, features - i);
+    }
+  }
+  for (int r = 0; r < count && h->witness; r++) {
+    memcpy(h->witness + (first + r) * features, h->queries + r * h->features, features);
+    memcpy(h->witness + (s->queries + 2 * s->keys) * features + (first + r) * s->keys, h->weights + r * keys, s->keys);
+  }
+}
+
+static head head_in_scratch(const worker *w, const attention_step *s) {
+  const attention_scratch at = scratch_for_attention(s);
+  const int keys = padded(s->keys, PANEL), features = padded(s->features, PANEL);
+  return (head){
+      .s = s,
+      .keys = keys,
+      .features = features,
+      .logit_product = {features, keys, (size_t)features * PANEL, parts_of(s->features, GROUP), s->logit_rounds, 0},
+      .value_product = {keys, features, (size_t)keys * PANEL, parts_of(s->keys, GROUP), s->value_rounds, 0},
+      .queries = w->scratch + at.queries,
+      .weights = w->scratch + at.weights,
+      .key_panels = (int8_t *)(w->scratch + at.keys),
+      .value_panels = (int8_t *)(w->scratch + at.values),
+      .key_shifts = (float *)(w->scratch + at.key_shifts),
+      .means = (float *)(w->scratch + at.means),
+      .biases = (float *)(w->scratch + at.biases),
+      .logits = (float *)(w->scratch + at.logits),
+      .sums = (int32_t *)(w->scratch + at.sums),
+  };
+}
+
+// Threads divide batches of queries, since there may be fewer heads than threads.
+static void run_attention(const worker *w, const attention_step *s) {
+  const int batches = parts_of(s->queries, QUERY_BATCH);
+  const range mine = share_of(w, s->heads * s->windows * batches, 1);
+  const size_t witnessed = (size_t)(s->queries + 2 * s->keys) * s->features + (size_t)s->queries * s->keys;
+  const int32_t *mask_index = in_weights(w, s->mask_index);
+  head h = head_in_scratch(w, s);
+  for (int task = mine.first; task < mine.end; task++) {
+    const int first = task % batches * QUERY_BATCH, window = task / batches % s->windows;
+    const int index = task / batches / s->windows, column = index * s->features;
+    if (task == mine.first || !(first || window)) {
+      h.grids = ((const head_grids *)in_weights(w, s->grids))[index];
+      h.logit_product.top = (int)h.grids.q.high;
+      h.value_product.top = (int)h.grids.softmax.high;
+      if (s->biases)
+        prepare_biases(&h, (const float *)in_weights(w, s->biases) + index * s->bias_count,
+                       in_weights(w, s->bias_index));
+    }
+    if (task == mine.first || !first) {
+      const int mask = mask_index ? mask_index[window] : -1;
+      h.mask = mask < 0 ? NULL : (const float *)in_weights(w, s->masks) + mask * s->queries * h.keys;
+      h.witness = w->witness ? w->witness + (window * s->heads + index) * witnessed : NULL;
+      prepare_keys(&h, part_of(w, s->k, window * s->keys, column));
+      prepare_values(&h, part_of(w, s->v, window * s->keys, column));
+    }
+    const int row = window * s->queries + first;
+    attend(&h, part_of(w, s->q, row, column), first, least(QUERY_BATCH, s->queries - first),
+           part_of(w, s->target, row, column));
+  }
+}

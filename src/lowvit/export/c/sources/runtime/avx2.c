@@ -1,0 +1,117 @@
+// For x86-64 with AVX2 and FMA.
+#include <immintrin.h>
+
+#include "product.h"
+
+enum { LANES = 8, TILE_ROWS = 6, TILE_PANELS = 1 };
+typedef float floats __attribute__((vector_size(32)));
+typedef uint32_t words __attribute__((vector_size(32)));
+
+INLINE floats splat(float x) { return _mm256_set1_ps(x); }
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
+INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
+INLINE floats from_integers(words x) { return _mm256_cvtepi32_ps((__m256i)x); }
+
+INLINE void store_low_bytes(uint8_t *to, words x) {
+  __m256i picked = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1)));
+}
+
+INLINE floats swapped(floats x, int distance) {
+  if (distance == 4)
+    return _mm256_permute2f128_ps(x, x, 1);
+  return distance == 2 ? _mm256_permute_ps(x, 0x4e) : _mm256_permute_ps(x, 0xb1);
+}
+
+INLINE __m256i load_bytes(const void *from) { return _mm256_loadu_si256(from); }
+
+INLINE __m256i broadcast_group(const void *from) {
+  float group; // as a float, it takes a load and no arithmetic unit
+  memcpy(&group, from, sizeof group);
+  return _mm256_castps_si256(_mm256_set1_ps(group));
+}
+
+INLINE void put_sums(int32_t *to, __m256i sums, bool is_first) {
+  _mm256_storeu_si256((void *)to, is_first ? sums : _mm256_add_epi32(sums, load_bytes(to)));
+}
+
+// A compiler would regroup the additions, and run out of registers.
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
+
+// Narrow codes let sums stay in 16 bits, so that one multiplication and one addition do 32 products.
+INLINE void narrow_tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows) {
+  const size_t stride = p->code_stride;
+  const int groups = p->groups, rounds = p->rounds, sum_stride = p->sum_stride;
+  for (int first = 0; first < groups; first += rounds) {
+    __m256i pairs[TILE_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++) pairs[row][0] = pairs[row][1] = _mm256_setzero_si256();
+    const int8_t *end = panel + least(rounds, groups - first) * GROUP_BYTES;
+    do {
+      __m256i b[2] = {load_bytes(panel), load_bytes(panel + 32)};
+      UNROLLED for (int row = 0; row < rows; row++) {
+        __m256i a = broadcast_group(codes + row * stride);
+        UNROLLED for (int half = 0; half < 2; half++) {
+          pairs[row][half] = _mm256_add_epi16(pairs[row][half], _mm256_maddubs_epi16(a, b[half]));
+          KEEP_IN_REGISTER(pairs[row][half]);
+        }
+      }
+      codes += GROUP;
+      panel += GROUP_BYTES;
+    } while (panel != end);
+    UNROLLED for (int row = 0; row < rows; row++) {
+      UNROLLED for (int half = 0; half < 2; half++) {
+        __m256i whole = _mm256_madd_epi16(pairs[row][half], _mm256_set1_epi16(1));
+        put_sums(sums + row * sum_stride + half * LANES, whole, !first);
+      }
+    }
+  }
+}
+
+// A pair of 8-bit products overflows 16 bits, so the even and the odd inputs are multiplied apart, as 16-bit numbers.
+INLINE void wide_tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows) {
+  enum { AT_ONCE = 64 };
+  for (int first = 0; first < p->groups; first += AT_ONCE) {
+    const int groups = least(AT_ONCE, p->groups - first);
+    int32_t apart[2][TILE_ROWS][AT_ONCE];
+    for (int row = 0; row < rows; row++)
+      for (int group = 0; group < groups; group += LANES) {
+        __m256i both = load_bytes(codes + row * p->code_stride + (first + group) * GROUP);
+        _mm256_storeu_si256((void *)&apart[0][row][group], _mm256_and_si256(both, _mm256_set1_epi16(255)));
+        _mm256_storeu_si256((void *)&apart[1][row][group], _mm256_srli_epi16(both, 8));
+      }
+    __m256i totals[TILE_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++) totals[row][0] = totals[row][1] = _mm256_setzero_si256();
+    for (int group = 0; group < groups; group++, panel += GROUP_BYTES) {
+      UNROLLED for (int odd = 0; odd < 2; odd++) {
+        __m256i b[2] = {load_bytes(panel), load_bytes(panel + 32)};
+        UNROLLED for (int half = 0; half < 2; half++) {
+          b[half] = _mm256_srai_epi16(odd ? b[half] : _mm256_slli_epi16(b[half], 8), 8);
+        }
+        UNROLLED for (int row = 0; row < rows; row++) {
+          __m256i a = broadcast_group(&apart[odd][row][group]);
+          UNROLLED for (int half = 0; half < 2; half++) {
+            totals[row][half] = _mm256_add_epi32(totals[row][half], _mm256_madd_epi16(a, b[half]));
+            KEEP_IN_REGISTER(totals[row][half]);
+          }
+        }
+      }
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+      UNROLLED for (int half = 0; half < 2; half++)
+          put_sums(sums + row * p->sum_stride + half * LANES, totals[row][half], !first);
+    }
+  }
+}
+
+INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
+  (void)panels;
+  if (p->rounds > 1)
+    narrow_tile(p, codes, panel, sums, rows);
+  else
+    wide_tile(p, codes, panel, sums, rows);
+}
+
+#include "kernels.h"
+
+const kernel_set lowvit_avx2 = {"avx2", run_step};

@@ -1,0 +1,52 @@
+// All steps, built from the vectors and the tile of the file that includes this.
+#include "vectors.h"
+
+INLINE const void *in_weights(const worker *w, stored at) { return at ? w->weights + at : NULL; }
+
+INLINE void *locate(const worker *w, place p) {
+  if (p.in == IN_WORKSPACE)
+    return w->workspace + p.at;
+  if (p.in == IN_OUTPUTS)
+    return (uint8_t *)w->outputs + p.at;
+  return p.in == IN_WEIGHTS ? (void *)(w->weights + p.at) : NULL;
+}
+
+typedef struct {
+  int first, end;
+} range;
+
+// This thread's part of `count` things, cut at a multiple of `unit`.
+INLINE range share_of(const worker *w, int count, int unit) {
+  int64_t units = parts_of(count, unit);
+  int first = (int)(units * w->thread / w->threads), end = (int)(units * (w->thread + 1) / w->threads);
+  return (range){least(first * unit, count), least(end * unit, count)};
+}
+
+INLINE void tiles(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
+  int row = 0;
+  for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
+    tile(p, codes + row * p->code_stride, panel, sums + row * p->sum_stride, TILE_ROWS, panels);
+  for (; row < rows; row++)
+    tile(p, codes + row * p->code_stride, panel, sums + row * p->sum_stride, 1, panels);
+}
+
+static void multiply(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
+  int i = 0;
+  for (; TILE_PANELS > 1 && i + TILE_PANELS <= panels; i += TILE_PANELS)
+    tiles(p, codes, panel + i * p->panel_stride, sums + i * PANEL, rows, TILE_PANELS);
+  for (; i < panels; i++)
+    tiles(p, codes, panel + i * p->panel_stride, sums + i * PANEL, rows, 1);
+}
+
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"
+
+static void run_step(const worker *w, const step *s) {
+  if (s->kind == ROWS)
+    run_rows(w, &s->rows);
+  else if (s->kind == LINEAR)
+    run_linear(w, &s->linear);
+  else
+    run_attention(w, &s->attention);
+}

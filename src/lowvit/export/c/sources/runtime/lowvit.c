@@ -1,0 +1,213 @@
+// Checks the arguments, picks the kernels, and takes each thread through the steps.
+#include <string.h>
+
+#include "scratch.h"
+
+#ifndef LOWVIT_NO_THREADS
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#endif
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+// Those that this processor runs, the fastest last.
+static int usable_kernels(const kernel_set *sets[3]) {
+  int count = 0;
+  sets[count++] = &lowvit_plain;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets[count++] = &lowvit_avx2;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
+    sets[count++] = &lowvit_avx512;
+#elif defined(__aarch64__)
+  sets[count++] = &lowvit_neon;
+#if defined(__ARM_FEATURE_DOTPROD)
+  sets[count++] = &lowvit_neon_dot;
+#elif defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+    sets[count++] = &lowvit_neon_dot;
+#endif
+#endif
+  return count;
+}
+
+// Fletcher's two sums, over 32-bit words.
+static bool has_checksum(const uint8_t *bytes, size_t count, const uint64_t expected[2]) {
+  uint64_t sum = 0, sum_of_sums = 0;
+  for (size_t at = 0; at < count; at += sizeof(uint32_t)) {
+    uint32_t word;
+    memcpy(&word, bytes + at, sizeof word);
+    sum += word;
+    sum_of_sums += sum;
+  }
+  return sum == expected[0] && sum_of_sums == expected[1];
+}
+
+lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, const void *weights, size_t bytes,
+                          const char *kernels) {
+  if (!model)
+    return LOWVIT_NULL_ARGUMENT;
+  *model = (lowvit_model){0};
+  if (!network || !weights)
+    return LOWVIT_NULL_ARGUMENT;
+  if (bytes != network->weights_bytes)
+    return LOWVIT_WRONG_SIZE;
+  if ((uintptr_t)weights % sizeof(float))
+    return LOWVIT_MISALIGNED;
+  if (!has_checksum(weights, bytes, network->checksum))
+    return LOWVIT_WRONG_WEIGHTS;
+  const kernel_set *sets[3];
+  for (int i = usable_kernels(sets) - 1; i >= 0; i--)
+    if (!kernels || !strcmp(kernels, sets[i]->name)) {
+      *model = (lowvit_model){network, weights, sets[i]};
+      return LOWVIT_OK;
+    }
+  return LOWVIT_NO_SUCH_KERNELS;
+}
+
+const char *lowvit_kernels_name(const lowvit_model *model) {
+  return model && model->kernels ? model->kernels->name : "none";
+}
+
+static size_t bytes_for_a_thread(const lowvit_network *network) {
+  size_t largest = 0;
+  for (int i = 0; i < network->step_count; i++) {
+    size_t bytes = scratch_bytes(&network->steps[i]);
+    largest = bytes > largest ? bytes : largest;
+  }
+  return largest;
+}
+
+size_t lowvit_workspace_bytes(const lowvit_network *network, int threads) {
+  if (!network || threads < 1 || threads > LOWVIT_MOST_THREADS)
+    return 0;
+#ifdef LOWVIT_NO_THREADS
+  if (threads > 1)
+    return 0;
+#endif
+  return CACHE_LINE + network->shared_bytes + threads * bytes_for_a_thread(network);
+}
+
+static worker first_worker(const lowvit_model *model, const uint8_t *pixels, const float *image, float *outputs,
+                           uint8_t *workspace, int threads) {
+  workspace += -(uintptr_t)workspace % CACHE_LINE;
+  uint8_t *scratch = workspace + model->network->shared_bytes;
+  return (worker){model->network, model->weights, pixels, image, outputs, workspace, scratch, NULL, 0, threads};
+}
+
+#ifndef LOWVIT_NO_THREADS
+typedef struct {
+  const kernel_set *kernels;
+  atomic_int arrivals; // at the start and after each step, over all threads
+  atomic_bool is_cancelled;
+} team;
+
+typedef struct {
+  team *team;
+  worker worker;
+  pthread_t thread;
+} member;
+
+// A step takes microseconds, which is too short to sleep. Yielding lets more threads than cores get on.
+static bool meet(team *team, int arrivals) {
+  atomic_fetch_add(&team->arrivals, 1);
+  for (unsigned tries = 0; atomic_load(&team->arrivals) < arrivals; tries++) {
+    if (atomic_load(&team->is_cancelled))
+      return false;
+    if (tries > 2000)
+      sched_yield();
+  }
+  return true;
+}
+
+static void *work(void *argument) {
+  const member *self = argument;
+  const worker *w = &self->worker;
+  for (int i = 0; i < w->network->step_count && meet(self->team, (i + 1) * w->threads); i++)
+    self->team->kernels->run(w, &w->network->steps[i]);
+  return NULL;
+}
+
+static lowvit_status run_together(const kernel_set *kernels, worker first) {
+  team team = {kernels, 0, false};
+  member members[LOWVIT_MOST_THREADS];
+  size_t bytes = bytes_for_a_thread(first.network);
+  for (int i = 0; i < first.threads; i++) {
+    members[i] = (member){.team = &team, .worker = first};
+    members[i].worker.thread = i;
+    members[i].worker.scratch += i * bytes;
+  }
+  int started = 1;
+  while (started < first.threads && !pthread_create(&members[started].thread, NULL, work, &members[started]))
+    started++;
+  if (started == first.threads)
+    work(&members[0]);
+  else
+    atomic_store(&team.is_cancelled, true);
+  for (int i = 1; i < started; i++)
+    pthread_join(members[i].thread, NULL);
+  return started == first.threads ? LOWVIT_OK : LOWVIT_THREAD_FAILED;
+}
+#endif
+
+static lowvit_status run(const lowvit_model *model, const uint8_t *pixels, const float *image, float *outputs,
+                         void *workspace, size_t bytes, int threads) {
+  if (!model || !model->network || !(pixels || image) || !outputs || !workspace)
+    return LOWVIT_NULL_ARGUMENT;
+  size_t needed = lowvit_workspace_bytes(model->network, threads);
+  if (!needed)
+    return LOWVIT_BAD_THREADS;
+  if (bytes < needed)
+    return LOWVIT_SHORT_WORKSPACE;
+  worker first = first_worker(model, pixels, image, outputs, workspace, threads);
+#ifndef LOWVIT_NO_THREADS
+  if (threads > 1)
+    return run_together(model->kernels, first);
+#endif
+  for (int i = 0; i < model->network->step_count; i++)
+    model->kernels->run(&first, &model->network->steps[i]);
+  return LOWVIT_OK;
+}
+
+lowvit_status lowvit_run_rgb(const lowvit_model *model, const uint8_t *pixels, float *outputs, void *workspace,
+                             size_t bytes, int threads) {
+  return run(model, pixels, NULL, outputs, workspace, bytes, threads);
+}
+
+lowvit_status lowvit_run_floats(const lowvit_model *model, const float *image, float *outputs, void *workspace,
+                                size_t bytes, int threads) {
+  return run(model, NULL, image, outputs, workspace, bytes, threads);
+}
+
+void lowvit_run_step(const lowvit_model *model, int index, const float *image, float *outputs, void *workspace,
+                     uint8_t *witness) {
+  worker alone = first_worker(model, NULL, image, outputs, workspace, 1);
+  alone.witness = witness;
+  model->kernels->run(&alone, &model->network->steps[index]);
+}
+
+const char *lowvit_message(lowvit_status status) {
+  switch (status) {
+  case LOWVIT_OK:
+    return "No error.";
+  case LOWVIT_NULL_ARGUMENT:
+    return "An argument is NULL, or the model was not opened.";
+  case LOWVIT_WRONG_SIZE:
+    return "The weights are cut short or belong to another model. Copy weights.bin from the same export again.";
+  case LOWVIT_WRONG_WEIGHTS:
+    return "The weights are damaged or belong to another model. Copy weights.bin from the same export again.";
+  case LOWVIT_MISALIGNED:
+    return "The weights must start at a multiple of 4 bytes, and are fastest at one of 64.";
+  case LOWVIT_NO_SUCH_KERNELS:
+    return "This processor runs no kernels of that name. Leave the name out, or give plain.";
+  case LOWVIT_SHORT_WORKSPACE:
+    return "The workspace is too short. Give it lowvit_workspace_bytes for this many threads.";
+  case LOWVIT_BAD_THREADS:
+    return "Give 1 to 64 threads, or 1 if built without threads.";
+  case LOWVIT_THREAD_FAILED:
+    return "The system would not start a thread. Ask for fewer.";
+  }
+  return "This is not a status.";
+}

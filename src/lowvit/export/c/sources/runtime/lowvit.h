@@ -1,0 +1,74 @@
+// Runs a model that lowvit exported. Nothing here allocates memory or keeps state, so any number of calls may run at
+// once, each on its own workspace.
+#ifndef LOWVIT_H
+#define LOWVIT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { LOWVIT_MOST_THREADS = 64, LOWVIT_MOST_AXES = 4 };
+
+typedef enum {
+  LOWVIT_OK,
+  LOWVIT_NULL_ARGUMENT,
+  LOWVIT_WRONG_SIZE,
+  LOWVIT_WRONG_WEIGHTS,
+  LOWVIT_MISALIGNED,
+  LOWVIT_NO_SUCH_KERNELS,
+  LOWVIT_SHORT_WORKSPACE,
+  LOWVIT_BAD_THREADS,
+  LOWVIT_THREAD_FAILED,
+} lowvit_status;
+
+typedef struct {
+  const char *name;
+  size_t start, count; // among the floats that a run writes
+  int axes, shape[LOWVIT_MOST_AXES];
+} lowvit_output;
+
+// What model.c defines.
+typedef struct {
+  int height, width;
+  int output_count, class_count, step_count;
+  const lowvit_output *outputs;
+  const char *const *classes; // in UTF-8
+  size_t output_floats, weights_bytes, shared_bytes;
+  uint64_t checksum[2];
+  const struct lowvit_step *steps;
+} lowvit_network;
+
+// What lowvit_open fills in. Threads may share it.
+typedef struct {
+  const lowvit_network *network;
+  const void *weights;
+  const struct lowvit_kernels *kernels;
+} lowvit_model;
+
+// Checks the content of weights.bin, which must then stay in place. With `kernels` NULL, the fastest that this
+// processor runs are taken. Otherwise it is "plain", "avx2", "avx512-vnni", "neon" or "neon-dot".
+lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, const void *weights, size_t bytes,
+                          const char *kernels);
+
+const char *lowvit_kernels_name(const lowvit_model *model);
+
+// Or 0, for a count of threads that is refused.
+size_t lowvit_workspace_bytes(const lowvit_network *network, int threads);
+
+// `pixels` is height x width x 3. `outputs` has room for the network's output_floats.
+lowvit_status lowvit_run_rgb(const lowvit_model *model, const uint8_t *pixels, float *outputs, void *workspace,
+                             size_t bytes, int threads);
+
+// `image` is 3 x height x width, and normalised as for the model in torch.
+lowvit_status lowvit_run_floats(const lowvit_model *model, const float *image, float *outputs, void *workspace,
+                                size_t bytes, int threads);
+
+const char *lowvit_message(lowvit_status status);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

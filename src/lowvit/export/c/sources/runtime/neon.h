@@ -1,0 +1,40 @@
+// What the two sets of kernels for 64-bit ARM share.
+#include <arm_neon.h>
+
+#include "product.h"
+
+enum { LANES = 4 };
+typedef float32x4_t floats;
+typedef uint32x4_t words;
+
+INLINE floats splat(float x) { return vdupq_n_f32(x); }
+INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
+INLINE floats smaller(floats a, floats b) { return vminnmq_f32(a, b); }
+INLINE floats larger(floats a, floats b) { return vmaxnmq_f32(a, b); }
+INLINE floats from_integers(words x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
+INLINE floats swapped(floats x, int distance) { return distance == 2 ? vextq_f32(x, x, 2) : vrev64q_f32(x); }
+
+INLINE void store_low_bytes(uint8_t *to, words x) {
+  uint8x8_t picked = vqtbl1_u8(vreinterpretq_u8_u32(x), vcreate_u8(0x0c080400));
+  uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(picked), 0);
+  memcpy(to, &bytes, sizeof bytes);
+}
+
+// Both factors must be signed, so 8-bit codes are lowered by 128. This is what their sums then lack.
+INLINE void lowered_by(const product *p, const int8_t *panel, int32x4_t lacks[4]) {
+  UNROLLED for (int i = 0; i < 4; i++) lacks[i] = vdupq_n_s32(0);
+  if (p->top < 128)
+    return;
+  for (int group = 0; group < p->groups; group++, panel += GROUP_BYTES) {
+    UNROLLED for (int i = 0; i < 4; i++) lacks[i] = vpadalq_s16(lacks[i], vpaddlq_s8(vld1q_s8(panel + 16 * i)));
+  }
+  UNROLLED for (int i = 0; i < 4; i++) lacks[i] = vshlq_n_s32(lacks[i], 7);
+}
+
+INLINE int8x16_t sign_flip(const product *p) { return vdupq_n_s8(p->top < 128 ? 0 : -128); }
+
+INLINE int8x16_t broadcast_group(const uint8_t *from, int8x16_t flip) {
+  int32_t group;
+  memcpy(&group, from, sizeof group);
+  return veorq_s8(vreinterpretq_s8_s32(vdupq_n_s32(group)), flip);
+}

@@ -1,0 +1,25 @@
+// What a set of kernels starts from.
+//
+// It defines LANES, vectors of that many `floats` and `words`, a few operations on them, and `tile`, which multiplies
+// TILE_ROWS rows by TILE_PANELS panels, or one of either. kernels.h builds all steps from those.
+#include <math.h>
+#include <string.h>
+
+#include "scratch.h"
+
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#else
+#define INLINE static inline
+#define UNROLLED
+#endif
+
+// Unsigned codes times signed panels. A vector may be read past the last row.
+typedef struct {
+  int code_stride, sum_stride;
+  size_t panel_stride;
+  int groups;
+  int rounds; // groups over which pairs of products can be summed in 16 bits, or 0
+  int top;    // the largest code
+} product;

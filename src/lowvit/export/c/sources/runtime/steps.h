@@ -1,0 +1,123 @@
+// The three kinds of step that a model is made of.
+//
+// Each reads and writes matrices with a row for each token. A field of type `stored` is a position in the weights, or
+// 0 for none. A code stands for step * (code - zero).
+#ifndef LOWVIT_STEPS_H
+#define LOWVIT_STEPS_H
+
+#include <stdbool.h>
+
+#include "lowvit.h"
+
+// Weights lie in panels of PANEL columns. Once widened, each GROUP of inputs fills PANEL * GROUP bytes, column after
+// column. They are packed in runs of RUN inputs.
+enum { PANEL = 16, GROUP = 4, GROUP_BYTES = PANEL * GROUP, RUN = 32, CACHE_LINE = 64 };
+
+typedef size_t stored;
+typedef enum { NOWHERE, IN_WORKSPACE, IN_WEIGHTS, IN_OUTPUTS, IN_IMAGE } space;
+typedef enum { IDENTITY, GELU, GELU_TANH, QUICK_GELU, RELU, SILU, TANH } activation;
+
+typedef struct {
+  space in;
+  size_t at;  // in bytes
+  int stride; // in elements. Outside the outputs it is a multiple of PANEL, and the spare ones hold anything.
+} place;
+
+// How floats become codes from 0 to `top`. By size or range, `step` and `offset` are shares of each token's own.
+typedef struct {
+  enum { AS_FLOATS, FIXED, BY_SIZE, BY_RANGE } kind;
+  int top;
+  float step, zero, offset;
+  place tokens; // receives each token's step and zero
+} encoding;
+
+// Gathers rows, then does to each whichever of the following are set, in this order.
+typedef struct {
+  int rows, width;
+  place source;
+  stored table; // int32: for each row, the rows that its pieces come from, or -1 for zeros
+  int pieces;
+  bool averages;    // the pieces, which otherwise lie side by side
+  int patch[2];     // the height and width of a row's patch, if the source is the image
+  stored pixel_map; // floats: three factors and three shifts that normalise 8-bit pixels
+  bool normalises;
+  float epsilon;
+  stored scale, shift;
+  int hadamard; // the columns in each transform, which is not scaled
+  activation function;
+  place addend;
+  encoding encode;
+  place target;
+} rows_step;
+
+// function(codes x weights * scale + shift) + addend.
+typedef struct {
+  int rows, inputs, outputs;
+  place source, tokens;
+  int top;       // of the source's codes
+  stored panels; // uint32: the position of each packed panel, and of the end
+  int rounds;    // groups over which pairs of products can be summed in 16 bits, or 0
+  stored scale, shift;
+  stored totals; // of each column's weights, for a source with a zero for each token
+  activation function;
+  place addend;
+  stored table; // int32: each row's row in the addend and the target, or -1 to drop it
+  encoding encode;
+  place target;
+} linear_step;
+
+typedef struct {
+  float step, zero, low, high;
+} grid;
+
+typedef struct {
+  grid q, k, v, softmax;
+} head_grids;
+
+// Quantizes q, k, v and the softmax, and runs both products on their codes.
+typedef struct {
+  int windows, heads, features;
+  int queries, keys; // in each window
+  place q, k, v;
+  stored grids; // head_grids for each head
+  int logit_rounds, value_rounds;
+  float scale;
+  stored biases, bias_index; // floats, bias_count for each head, and an int32 index into them for each logit
+  int bias_count;
+  stored masks, mask_index; // padded rows of floats, and an int32 for each window: its mask, or -1
+  bool by_peak, centres_values;
+  place target;
+} attention_step;
+
+typedef struct lowvit_step {
+  enum { ROWS, LINEAR, ATTENTION } kind;
+  union {
+    rows_step rows;
+    linear_step linear;
+    attention_step attention;
+  };
+} step;
+
+// One thread's part in one run.
+typedef struct {
+  const lowvit_network *network;
+  const uint8_t *weights, *pixels;
+  const float *image;
+  float *outputs;
+  uint8_t *workspace, *scratch;
+  uint8_t *witness; // receives an attention's codes: for each window and head, q, k, v and the softmax
+  int thread, threads;
+} worker;
+
+typedef struct lowvit_kernels {
+  const char *name;
+  void (*run)(const worker *, const step *);
+} kernel_set;
+
+extern const kernel_set lowvit_plain, lowvit_avx2, lowvit_avx512, lowvit_neon, lowvit_neon_dot;
+
+// Runs one step on one thread, to check it or time it. The workspace is aligned to a cache line.
+void lowvit_run_step(const lowvit_model *model, int index, const float *image, float *outputs, void *workspace,
+                     uint8_t *witness);
+
+#endif

@@ -1,0 +1,85 @@
+"""weights.bin: codes at their true width in the kernels' order, and the floats and tables that the steps read."""
+
+import hashlib
+
+import numpy as np
+from torch import Tensor
+
+from lowvit.export.c.steps import refused
+
+PANEL, GROUP, RUN, CACHE_LINE = 16, 4, 32, 64  # as in steps.h
+_MARK = b"lowvit weights\n"
+_LARGEST_SUM = 2**15 - 1
+
+
+def padded(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _pad(values: np.ndarray, *multiples: int) -> np.ndarray:
+    """Along the last axes."""
+    sizes = zip(values.shape, (1,) * (values.ndim - len(multiples)) + multiples, strict=True)
+    return np.pad(values, [(0, -size % multiple) for size, multiple in sizes])
+
+
+def pack_panel(codes: np.ndarray, bits: int) -> bytes:
+    """``codes`` is (PANEL, inputs). widen_runs in linear.h undoes this."""
+    lifted = (codes.astype(np.int16) + 2 ** (bits - 1)).astype(np.uint8)
+    groups = lifted.reshape(PANEL, -1, RUN // GROUP, GROUP).transpose(1, 2, 0, 3).reshape(-1, RUN // GROUP, CACHE_LINE)
+    blocks, below = [], 0
+    for field in (field for field in (8, 4, 2, 1) if bits & field):
+        parts = (groups >> below & 2**field - 1).reshape(len(groups), field, -1, CACHE_LINE)
+        blocks.append(np.bitwise_or.reduce(parts << np.arange(0, 8, field, dtype=np.uint8)[:, None], 2))
+        below += field
+    return np.concatenate(blocks, 1).tobytes()
+
+
+def rounds_for_any(top: float, largest: float) -> int:
+    """Over how many groups pairs of products fit in 16 bits, for factors of up to these sizes."""
+    return int(_LARGEST_SUM // (2 * top * largest))
+
+
+def rounds_for(top: int, codes: np.ndarray) -> int:
+    """The same for known weights. Few are large and half are negative, so far more rounds are safe for any input."""
+    pairs = _pad(codes, GROUP).astype(np.int16).reshape(len(codes), -1, 2, 2)
+    sides = np.stack([side[..., 0] + side[..., 1] for side in (pairs.clip(min=0), (-pairs).clip(min=0))])
+    totals = np.pad(sides.cumsum(2, dtype=np.int32), [(0, 0), (0, 0), (1, 0), (0, 0)])
+    groups = pairs.shape[1]
+    for rounds in sorted({-(-groups // parts) for parts in range(1, groups + 1)}, reverse=True):
+        if top * int(np.diff(totals[:, :, [*range(0, groups, rounds), groups]], axis=2).max()) <= _LARGEST_SUM:
+            return rounds
+    return 0
+
+
+class Weights:
+    """Each part starts a cache line, and equal parts are stored once."""
+
+    def __init__(self) -> None:
+        self.content, self.positions = bytearray(), dict[bytes, int]()
+        self.add(_MARK)  # so that no part is at 0
+
+    def add(self, part: bytes) -> int:
+        if (key := hashlib.sha256(part).digest()) not in self.positions:
+            self.positions[key] = len(self.content)
+            self.content += part + bytes(-len(part) % CACHE_LINE)
+        if len(self.content) >= 2**32:
+            raise refused("weights of 4 GB or more", "Use fewer bits.")
+        return self.positions[key]
+
+    def floats(self, values: Tensor | None, multiple: int = PANEL) -> int:
+        return 0 if values is None else self.add(_pad(values.numpy().astype("<f4"), multiple).tobytes())
+
+    def integers(self, values: Tensor | None) -> int:
+        return 0 if values is None else self.add(values.numpy().astype("<i4").tobytes())
+
+    def panels(self, codes: Tensor, bits: Tensor) -> int:
+        """The position of their table. A panel is as wide as its widest row."""
+        rows, widths = _pad(codes.numpy(), PANEL, RUN), _pad(bits.numpy(), PANEL).reshape(-1, PANEL).max(1).tolist()
+        packed = [pack_panel(panel, width) for panel, width in zip(np.split(rows, len(widths)), widths, strict=True)]
+        return self.add(np.cumsum([self.add(b"".join(packed)), *map(len, packed)]).astype("<u4").tobytes())
+
+    def finished(self) -> tuple[bytes, tuple[int, int]]:
+        """With room for a vector to be read past the last part, and Fletcher's two sums."""
+        content = bytes(self.content) + bytes(CACHE_LINE)
+        sums = np.frombuffer(content, "<u4").cumsum(dtype=np.uint64)
+        return content, (int(sums[-1]), int(sums.sum()))

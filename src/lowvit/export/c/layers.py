@@ -16,16 +16,16 @@ def check_quantizers(model: nn.Module) -> None:
     layers = quantized_layers(model)
     if not layers:
         raise refused("a float model", "Quantize it with `lowvit train --wbits 4 --abits 4`, or export it as ONNX.")
-    floats = [
-        f"{name}.{op}" for name, layer in layers.items() for op in layer.OPERANDS if op not in layer.plan.specs
-    ]
+    floats = [f"{name}.{op}" for name, layer in layers.items() for op in layer.OPERANDS if op not in layer.plan.specs]
     if floats:
         raise refused(f"operands in float: {some(floats)}", "Give them 8 bits or fewer, or export it as ONNX.")
     if binary := [name for name, layer in layers.items() if any(spec.binary for spec in layer.plan.specs.values())]:
         raise refused(f"1-bit weights: {some(binary)}", "Give them 2 bits or more, or export it as ONNX.")
     if written := [name for name, layer in layers.items() if layer.plan.written_out]:
         raise refused(f"attention that is written out as matmul and softmax: {some(written)}")
-    if long := [n for n, layer in layers.items() if isinstance(layer, Weighted) and layer.weight[0].numel() > _MOST_INPUTS]:
+    if long := [
+        n for n, layer in layers.items() if isinstance(layer, Weighted) and layer.weight[0].numel() > _MOST_INPUTS
+    ]:
         raise refused(f"layers with over {_MOST_INPUTS} inputs: {some(long)}")
 
 
@@ -34,7 +34,9 @@ def _encoding(quantizer: Quantizer) -> Encoding:
     top, zero = 2**bits - 1, 2.0 ** (bits - 1) * quantizer.spec.signed
     if not quantizer.spec.by_token:
         return Encoding("FIXED", top, step, zero - (0 if offset is None else float(offset) / step))
-    return Encoding("BY_SIZE", top, step, zero) if offset is None else Encoding("BY_RANGE", top, step, zero, float(offset))
+    return (
+        Encoding("BY_SIZE", top, step, zero) if offset is None else Encoding("BY_RANGE", top, step, zero, float(offset))
+    )
 
 
 def weighted_steps(name: str, layer: Weighted, source: View) -> tuple[Rows, Linear]:

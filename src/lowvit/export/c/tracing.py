@@ -114,7 +114,7 @@ class _Tracer(TorchDispatchMode):
         if args[0] not in self.addresses or any(self.varies(other) for other in args[1:]):
             return None
         source = self.addresses[args[0]]
-        if op in RESHAPES:
+        if op in RESHAPES or (op == "as_strided" and result.shape == source.shape and result.is_contiguous()):
             return source.reshape(result.shape) if result.dtype == torch.float32 else None
         if op in MOVES - {"as_strided"} and not (op == "constant_pad_nd" and any(args[2:])):
             return func(source, *args[1:], **kwargs)

@@ -82,7 +82,10 @@ def pixels_of(path: Path | str, folder: Path | str = HERE) -> np.ndarray:
     height, width = how["size"]
     rows, columns = (max(int(side / how["crop_pct"] + 1e-6), side) for side in (height, width))
     if how["crop_mode"] == "center":
-        rows, columns = max(rows, columns * photo.height // photo.width), max(columns, rows * photo.width // photo.height)
+        rows, columns = (
+            max(rows, columns * photo.height // photo.width),
+            max(columns, rows * photo.width // photo.height),
+        )
     whole = round if how["crop_rounding"] == "even" else int
     top, left = whole((rows - height) / 2), whole((columns - width) / 2)
     resized = photo.resize((columns, rows), Image.Resampling[how["interpolation"].upper()])

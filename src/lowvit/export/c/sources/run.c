@@ -107,7 +107,8 @@ static void print_classes(float *logits, int count) {
     int best = 0;
     for (int i = 0; i < count; i++)
       best = logits[i] > logits[best] ? i : best;
-    printf("%5.1f%%  ", 100 * expf(logits[best] - largest) / total);
+    printf("%5.1f%%  ",
+           MODEL_HAS_LABELS ? 100 / (1 + expf(-logits[best])) : 100 * expf(logits[best] - largest) / total);
     print_name(model_network.classes[best]);
     putchar('\n');
     logits[best] = -INFINITY;
@@ -116,7 +117,7 @@ static void print_classes(float *logits, int count) {
 
 static void print_output(const lowvit_output *output, float *values) {
   const int classes = model_network.class_count;
-  if (classes > 1 && output->count == (size_t)classes && !strcmp(output->name, "logits")) {
+  if ((MODEL_HAS_CLASSES || MODEL_HAS_LABELS) && output->count == (size_t)classes && !strcmp(output->name, "logits")) {
     print_classes(values, classes);
     return;
   }

@@ -16,11 +16,6 @@ INLINE float *part_of(const worker *w, place p, size_t row, int column) {
   return (float *)locate(w, p) + row * p.stride + column;
 }
 
-INLINE void encode_features(const float *x, int features, encoder e, uint8_t *codes) {
-  for (int i = 0; i < features; i += LANES)
-    store_low_bytes(codes + i, encoded(load(x + i), e));
-}
-
 // A softmax ignores k's zero, which adds the same to all keys. That of q adds a share of each key's sum.
 static void prepare_keys(const head *h, const float *k) {
   const attention_step *s = h->s;
@@ -29,7 +24,7 @@ static void prepare_keys(const head *h, const float *k) {
   for (int first = 0; first < s->keys; first += QUERY_BATCH) {
     const int count = least(QUERY_BATCH, s->keys - first), stride = h->features;
     for (int r = 0; r < count; r++) {
-      encode_features(k + (size_t)(first + r) * s->k.stride, features, e, h->queries + r * stride);
+      encode_row(k + (size_t)(first + r) * s->k.stride, features, e, h->queries + r * stride);
       for (int i = features; i % GROUP; i++)
         h->queries[r * stride + i] = 0;
     }
@@ -67,7 +62,8 @@ static void prepare_values(const head *h, const float *v) {
     int8_t *to = h->value_panels + first * PANEL;
     for (unsigned i = 0; i < (unsigned)features; i += LANES) {
       words group = bits_of(splat(0));
-      UNROLLED for (int r = 0; r < GROUP; r++) group |= (encoded(load(rows[r] + i) - load(means + i), e) & 255) << 8 * r;
+      UNROLLED for (int r = 0; r < GROUP; r++) group |= (encoded(load(rows[r] + i) - load(means + i), e) & 255)
+                                                        << 8 * r;
       store_words(to + i / PANEL * panel_stride + i % PANEL * GROUP, group);
     }
   }
@@ -112,28 +108,28 @@ INLINE float logits_of(const head *h, int r, const float *bias, const float *mas
   return largest_lane(largest);
 }
 
-INLINE float exponentiate(float *logits, int keys, float peak) {
-  running_sum sum = no_sum();
-  for (int at = 0; at < keys; at += PANEL) {
-    UNROLLED for (int i = 0; i < PER_PANEL; i++) {
-      floats weight = two_to_the(load(logits + at + i * LANES) - peak);
-      store(logits + at + i * LANES, weight);
-      sum.parts[i] += weight;
-    }
+// A few rows abreast. Those past `count` repeat the last.
+INLINE void exponentiate(float *logits, int keys, const float *peaks, int count) {
+  float *rows[ABREAST];
+  floats peak[ABREAST], x[ABREAST];
+  EACH rows[i] = logits + least(i, count - 1) * keys;
+  EACH peak[i] = splat(peaks[least(i, count - 1)]);
+  for (int at = 0; at < keys; at += LANES) {
+    EACH x[i] = load(rows[i] + at) - peak[i];
+    raise_two_to(x);
+    EACH store(rows[i] + at, x[i]);
   }
-  return total_of(sum);
 }
 
 // Returns the sum of the codes, if it is wanted.
 INLINE float encode_weights(const float *weights, int keys, float factor, float top, uint8_t *codes, bool sums) {
-  words total = bits_of(splat(0));
+  words total = bits_of(splat(0)), panel[PER_PANEL];
   for (int at = 0; at < keys; at += PANEL) {
-    UNROLLED for (int part = 0; part < PER_PANEL; part++) {
-      const int i = at + part * LANES;
-      words code = bits_of(smaller(multiply_add(load(weights + i), splat(factor), splat(ROUNDER)), splat(ROUNDER + top)));
-      store_low_bytes(codes + i, code);
-      total += code;
+    UNROLLED for (int i = 0; i < PER_PANEL; i++) {
+      floats rounded = multiply_add(load(weights + at + i * LANES), splat(factor), splat(ROUNDER));
+      total += panel[i] = bits_of(smaller(rounded, splat(ROUNDER + top)));
     }
+    store_low_bytes(codes + at, panel);
   }
   return sums ? sum_of_lanes(from_integers(total & 0x3fffff)) : 0;
 }
@@ -144,7 +140,7 @@ static void attend(const head *h, const float *q, int first, int count, float *t
   const grid softmax = h->grids.softmax, v = h->grids.v;
   const encoder e = encoder_for(h->grids.q);
   for (int r = 0; r < count; r++)
-    encode_features(q + r * s->q.stride, features, e, h->queries + r * h->features);
+    encode_row(q + r * s->q.stride, features, e, h->queries + r * h->features);
   multiply(&h->logit_product, h->queries, h->key_panels, h->sums, count, keys / PANEL);
 
   float peaks[QUERY_BATCH], shares[QUERY_BATCH], code_sums[QUERY_BATCH];
@@ -152,8 +148,10 @@ static void attend(const head *h, const float *q, int first, int count, float *t
     const float *mask = h->mask ? h->mask + at : NULL;
     peaks[r] = s->biases ? logits_of(h, r, h->biases + at, mask) : logits_of(h, r, NULL, NULL);
   }
+  for (int r = 0; r < count; r += ABREAST)
+    exponentiate(h->logits + r * keys, keys, peaks + r, count - r);
   for (int r = 0; r < count; r++)
-    shares[r] = 1 / exponentiate(h->logits + r * keys, keys, peaks[r]);
+    shares[r] = 1 / sum_of(h->logits + r * keys, keys);
   for (int r = 0; r < count; r++) {
     const float factor = (s->by_peak ? 1 : shares[r]) / softmax.step, *weights = h->logits + r * keys;
     uint8_t *codes = h->weights + r * keys;

@@ -13,7 +13,10 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_p
 INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
 INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE floats from_integers(words x) { return __builtin_convertvector((integers)x, floats); }
-INLINE void store_low_bytes(uint8_t *to, words x) { _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+INLINE void store_low_bytes(uint8_t *to, const words x[PANEL / LANES]) {
+  _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x[0]));
+}
 
 INLINE floats swapped(floats x, int distance) {
   words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

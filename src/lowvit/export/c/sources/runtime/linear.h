@@ -1,5 +1,6 @@
 // The step that multiplies codes by weights. Only one strip of the weights is ever wider than it is stored.
 
+enum { FEW_ROWS = 48 };                             // below which widening weights costs too much beside their products
 enum { CHUNK_BYTES = 256 << 10, CHUNK_ROWS = 288 }; // of codes that stay in the cache while all strips pass
 
 // A run of b-bit weights is b blocks of GROUP_BYTES. Their bits lie in fields of 8, 4, 2 and 1, the widest lowest and
@@ -32,62 +33,76 @@ static void widen(const uint8_t *packed, size_t bytes, int8_t *panel, int runs) 
   }
 }
 
-// Turns a block of sums, which starts at row `first` and at `column`, into the step's result.
-INLINE void finish_as(const worker *w, const linear_step *s, const int32_t *sums, range rows, int column, int columns,
-                      activation function, bool by_token, bool as_codes) {
-  const float *scale = (const float *)in_weights(w, s->scale) + column;
-  const float *shift = (const float *)in_weights(w, s->shift) + column;
-  const float *totals = by_token ? (const float *)in_weights(w, s->totals) + column : NULL;
-  const float *tokens = locate(w, s->tokens), *addends = locate(w, s->addend);
+// The sums of some rows and columns, which become floats in place.
+typedef struct {
+  void *values;
+  range rows;
+  int column, columns;
+} block;
+
+INLINE void pass(const worker *w, const linear_step *s, block b, bool scales, bool by_token, bool to_target) {
+  const float *scale = (const float *)in_weights(w, s->scale) + b.column;
+  const float *shift = (const float *)in_weights(w, s->shift) + b.column;
+  const float *totals = by_token ? (const float *)in_weights(w, s->totals) + b.column : NULL;
+  const float *tokens = locate(w, s->tokens), *addends = to_target ? locate(w, s->addend) : NULL;
   const int32_t *table = in_weights(w, s->table);
-  const encoder e = encoder_for((grid){as_codes ? s->encode.step : 1, s->encode.zero, 0, s->encode.top});
   const size_t stride = s->target.stride, addend_stride = s->addend.stride;
-  void *target = locate(w, s->target);
-  for (int row = rows.first; row < rows.end; row++, sums += STRIP) {
+  float *values = b.values, *target = locate(w, s->target);
+  for (int row = b.rows.first; row < b.rows.end; row++, values += STRIP) {
     const int to = table ? table[row] : row;
     if (to < 0)
       continue;
     const floats step = splat(by_token ? tokens[2 * row] : 1), lift = splat(by_token ? -tokens[2 * row + 1] : 0);
-    const float *addend = addends ? addends + to * addend_stride + column : NULL;
-    const size_t start = to * stride + column;
-    for (int at = 0; at < columns; at += PANEL) {
+    const float *addend = addends ? addends + to * addend_stride + b.column : NULL;
+    float *result = to_target ? target + to * stride + b.column : values;
+    for (int at = 0; at < b.columns; at += PANEL) {
       UNROLLED for (int part = 0; part < PER_PANEL; part++) {
         const int i = at + part * LANES;
-        floats y = from_integers(load_words(sums + i));
+        floats y = scales ? from_integers(load_words(values + i)) : load(values + i);
         if (by_token)
           y = multiply_add(lift, load(totals + i), y) * step;
-        y = activated(multiply_add(y, load(scale + i), load(shift + i)), function);
-        if (as_codes)
-          store_low_bytes((uint8_t *)target + start + i, encoded(y, e));
-        else
-          store((float *)target + start + i, addend ? y + load(addend + i) : y);
+        if (scales)
+          y = multiply_add(y, load(scale + i), load(shift + i));
+        store(result + i, addend ? y + load(addend + i) : y);
       }
     }
   }
 }
 
-// The common forms get loops without branches.
-static void finish(const worker *w, const linear_step *s, const int32_t *sums, range rows, int column, int columns) {
-  const bool by_token = s->totals, as_codes = s->encode.kind == FIXED, is_vector = LANES > 1;
-  if (is_vector && s->function == IDENTITY && !as_codes && !by_token)
-    finish_as(w, s, sums, rows, column, columns, IDENTITY, false, false);
-  else if (is_vector && s->function == IDENTITY && !as_codes)
-    finish_as(w, s, sums, rows, column, columns, IDENTITY, true, false);
-  else if (is_vector && s->function == GELU && !by_token && as_codes)
-    finish_as(w, s, sums, rows, column, columns, GELU, false, true);
-  else if (is_vector && s->function == GELU && !by_token)
-    finish_as(w, s, sums, rows, column, columns, GELU, false, false);
+INLINE void scale_sums(const worker *w, const linear_step *s, block b, bool to_target) {
+  if (s->totals)
+    pass(w, s, b, true, true, to_target);
   else
-    finish_as(w, s, sums, rows, column, columns, s->function, by_token, as_codes);
+    pass(w, s, b, true, false, to_target);
+}
+
+static void finish(const worker *w, const linear_step *s, block b) {
+  if (!s->function && s->encode.kind == AS_FLOATS) {
+    scale_sums(w, s, b, true);
+    return;
+  }
+  scale_sums(w, s, b, false);
+  if (s->function)
+    activate(b.values, (b.rows.end - b.rows.first) * STRIP, s->function);
+  if (s->encode.kind == AS_FLOATS) {
+    pass(w, s, b, false, false, true);
+    return;
+  }
+  const encoder e = encoder_for((grid){s->encode.step, s->encode.zero, 0, s->encode.top});
+  const size_t stride = s->target.stride;
+  const float *values = b.values;
+  uint8_t *codes = (uint8_t *)locate(w, s->target) + b.column;
+  for (int row = b.rows.first; row < b.rows.end; row++, values += STRIP)
+    encode_row(values, b.columns, e, codes + row * stride);
 }
 
 static void run_linear(const worker *w, const linear_step *s) {
   // A thread keeps its rows from step to step, unless they are too few to repay widening all weights for them.
-  const bool by_rows = s->rows >= BLOCK * w->threads;
+  const bool by_rows = s->rows >= FEW_ROWS * w->threads;
   const int outputs = padded(s->outputs, PANEL), runs = parts_of(s->inputs, RUN);
   const range rows = by_rows ? share_of(w, s->rows, TILE_ROWS) : (range){0, s->rows};
   const range columns = by_rows ? (range){0, outputs} : share_of(w, outputs, STRIP);
-  const int chunks = parts_of(rows.end - rows.first, most(BLOCK, least(CHUNK_ROWS, CHUNK_BYTES / s->inputs)));
+  const int chunks = parts_of(rows.end - rows.first, most(FEW_ROWS, least(CHUNK_ROWS, CHUNK_BYTES / s->inputs)));
   const int chunk = padded(parts_of(rows.end - rows.first, most(chunks, 1)), TILE_ROWS);
 
   const linear_scratch at = scratch_for_linear(s);
@@ -95,7 +110,8 @@ static void run_linear(const worker *w, const linear_step *s) {
   int32_t *sums = (int32_t *)(w->scratch + at.sums);
   const uint8_t *codes = locate(w, s->source);
   const uint32_t *starts = in_weights(w, s->panels);
-  const product p = {s->source.stride, STRIP, (size_t)runs * RUN * PANEL, parts_of(s->inputs, GROUP), s->rounds, s->top};
+  const product p = {s->source.stride,           STRIP,     (size_t)runs * RUN * PANEL,
+                     parts_of(s->inputs, GROUP), s->rounds, s->top};
   for (int first = rows.first; first < rows.end; first += chunk)
     for (int column = columns.first; column < columns.end; column += STRIP) {
       const int count = least(STRIP, columns.end - column) / PANEL, end = least(first + chunk, rows.end);
@@ -104,9 +120,9 @@ static void run_linear(const worker *w, const linear_step *s) {
         widen(w->weights + start[0], start[1] - start[0], panels + i * p.panel_stride, runs);
       }
       for (int row = first; row < end; row += BLOCK) {
-        const range block = {row, least(row + BLOCK, end)};
-        multiply(&p, codes + (size_t)row * p.code_stride, panels, sums, block.end - row, count);
-        finish(w, s, sums, block, column, count * PANEL);
+        const block b = {sums, {row, least(row + BLOCK, end)}, column, count * PANEL};
+        multiply(&p, codes + (size_t)row * p.code_stride, panels, sums, b.rows.end - row, count);
+        finish(w, s, b);
       }
     }
 }

@@ -14,10 +14,9 @@ INLINE floats larger(floats a, floats b) { return vmaxnmq_f32(a, b); }
 INLINE floats from_integers(words x) { return vcvtq_f32_s32(vreinterpretq_s32_u32(x)); }
 INLINE floats swapped(floats x, int distance) { return distance == 2 ? vextq_f32(x, x, 2) : vrev64q_f32(x); }
 
-INLINE void store_low_bytes(uint8_t *to, words x) {
-  uint8x8_t picked = vqtbl1_u8(vreinterpretq_u8_u32(x), vcreate_u8(0x0c080400));
-  uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(picked), 0);
-  memcpy(to, &bytes, sizeof bytes);
+INLINE void store_low_bytes(uint8_t *to, const words x[PANEL / LANES]) {
+  uint16x8_t first = vmovn_high_u32(vmovn_u32(x[0]), x[1]), second = vmovn_high_u32(vmovn_u32(x[2]), x[3]);
+  vst1q_u8(to, vmovn_high_u16(vmovn_u16(first), second));
 }
 
 // Both factors must be signed, so 8-bit codes are lowered by 128. This is what their sums then lack.

@@ -8,9 +8,7 @@ INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, in
   const int8x16_t flip = sign_flip(p);
   int32x4_t totals[TILE_ROWS][4];
   lowered_by(p, panel, totals[0]);
-  UNROLLED for (int row = 1; row < rows; row++) {
-    UNROLLED for (int i = 0; i < 4; i++) totals[row][i] = totals[0][i];
-  }
+  UNROLLED for (int row = 1; row < rows; row++) { UNROLLED for (int i = 0; i < 4; i++) totals[row][i] = totals[0][i]; }
   for (int group = 0; group < p->groups; group++, codes += GROUP, panel += GROUP_BYTES) {
     int8x16_t b[4];
     UNROLLED for (int i = 0; i < 4; i++) b[i] = vld1q_s8(panel + 16 * i);

@@ -10,7 +10,11 @@ INLINE floats multiply_add(floats a, floats b, floats c) { return fmaf(a, b, c);
 INLINE floats smaller(floats a, floats b) { return a < b ? a : b; }
 INLINE floats larger(floats a, floats b) { return a > b ? a : b; }
 INLINE floats from_integers(words x) { return (float)(int32_t)x; }
-INLINE void store_low_bytes(uint8_t *to, words x) { *to = (uint8_t)x; }
+
+INLINE void store_low_bytes(uint8_t *to, const words x[PANEL / LANES]) {
+  for (int i = 0; i < PANEL; i++)
+    to[i] = (uint8_t)x[i];
+}
 
 // Each lane's value goes to the lane whose index differs in the bit `distance`.
 INLINE floats swapped(floats x, int distance) {

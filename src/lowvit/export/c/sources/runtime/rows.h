@@ -14,8 +14,7 @@ static void read_patch(const worker *w, const rows_step *s, int row, float *y) {
         for (int i = 0; i < width; i++)
           y[i] = w->pixels[3 * (at + i) + channel] * factor + shift;
       else
-        for (int i = 0; i < width; i++)
-          y[i] = w->image[channel * plane + at + i];
+        memcpy(y, w->image + channel * plane + at, sizeof(float) * width);
   }
 }
 
@@ -47,14 +46,6 @@ INLINE const float *gather(const worker *w, const rows_step *s, int row, float *
   for (int i = s->width; i % PANEL; i++)
     y[i] = 0;
   return y;
-}
-
-INLINE float sum_of(const float *x, int width) {
-  running_sum sum = no_sum();
-  for (int at = 0; at < width; at += PANEL) {
-    UNROLLED for (int i = 0; i < PER_PANEL; i++) sum.parts[i] += load(x + at + i * LANES);
-  }
-  return total_of(sum);
 }
 
 INLINE float sum_of_squares_about(float mean, const float *x, int width) {
@@ -134,12 +125,6 @@ INLINE grid grid_of_token(const encoding *e, const float *x, int width) {
   return (grid){step, e->kind == BY_RANGE ? e->zero - rintf(e->offset * low / step) : e->zero, 0, e->top};
 }
 
-INLINE void encode_row(const float *x, int width, encoder e, uint8_t *codes) {
-  for (int at = 0; at < width; at += PANEL) {
-    UNROLLED for (int i = at; i < at + PANEL; i += LANES) store_low_bytes(codes + i, encoded(load(x + i), e));
-  }
-}
-
 static void encode_rows(const worker *w, const rows_step *s, int first, int count, const float **x, float *scratch) {
   grid grids[ROW_BATCH];
   for (int r = 0; r < count; r++) {
@@ -159,7 +144,7 @@ static void store_row(const worker *w, const rows_step *s, size_t row, const flo
   const float *addend = locate(w, s->addend);
   float *target = (float *)locate(w, s->target) + row * s->target.stride;
   for (int i = 0, width = s->width; i < width; i += LANES) {
-    floats y = activated(load(x + i), s->function);
+    floats y = load(x + i);
     store_at_most(target + i, addend ? y + load(addend + row * s->addend.stride + i) : y, width - i);
   }
 }
@@ -186,6 +171,11 @@ static void run_rows(const worker *w, const rows_step *s) {
     }
     for (int r = 0; r < count && scale; x[r] = y + r * stride, r++)
       mix(x[r], scale, shift, width, s->hadamard, y + r * stride);
+    if (s->function) {
+      for (int r = 0; r < count; r++)
+        x[r] = memmove(y + r * stride, x[r], sizeof(float) * stride);
+      activate(y, count * stride, s->function);
+    }
     if (s->encode.kind != AS_FLOATS)
       encode_rows(w, s, first, count, x, y);
     else

@@ -5,10 +5,11 @@
 #include "steps.h"
 
 enum {
-  ROW_BATCH = 8,   // rows that take each pass together, so that one's sums need not wait for another's
-  STRIP = 64,      // columns of weights that are widened at a time
-  BLOCK = 48,      // rows of sums that are finished at a time
-  QUERY_BATCH = 6, // rows of logits that exist at a time
+  ROW_BATCH = 8,    // rows that take each pass together, so that one's sums need not wait for another's
+  STRIP = 64,       // columns of weights that are widened at a time
+  BLOCK = 24,       // rows of sums that are finished at a time
+  MOST_AHEAD = 64,  // floats that may be worked on past the end of a batch
+  QUERY_BATCH = 12, // rows of logits that exist at a time
 };
 
 static inline int least(int a, int b) { return a < b ? a : b; }
@@ -57,7 +58,7 @@ static inline attention_scratch scratch_for_attention(const attention_step *s) {
 
 static inline size_t scratch_bytes(const step *s) {
   if (s->kind == ROWS)
-    return sizeof(float) * rows_at_once(&s->rows) * padded(s->rows.width, PANEL);
+    return sizeof(float) * (rows_at_once(&s->rows) * padded(s->rows.width, PANEL) + MOST_AHEAD);
   return s->kind == LINEAR ? scratch_for_linear(&s->linear).end : scratch_for_attention(&s->attention).end;
 }
 

@@ -27,10 +27,14 @@ INLINE floats with_bits(words bits) {
 }
 
 INLINE void store_at_most(float *to, floats x, int count) {
+  if (count >= LANES) {
+    store(to, x);
+    return;
+  }
   float lanes[LANES];
-  store(count >= LANES ? to : lanes, x);
-  if (count < LANES)
-    memcpy(to, lanes, sizeof(float) * count);
+  store(lanes, x);
+  for (int i = 0; i < count; i++)
+    to[i] = lanes[i];
 }
 
 INLINE float first_lane(floats x) {
@@ -66,6 +70,14 @@ INLINE float total_of(running_sum sum) {
   return sum_of_lanes(sum.parts[0]);
 }
 
+INLINE float sum_of(const float *x, int width) {
+  running_sum sum = no_sum();
+  for (int at = 0; at < width; at += PANEL) {
+    UNROLLED for (int i = 0; i < PER_PANEL; i++) sum.parts[i] += load(x + at + i * LANES);
+  }
+  return total_of(sum);
+}
+
 typedef struct {
   floats inverse, zero, low, high;
 } encoder;
@@ -77,43 +89,66 @@ INLINE words encoded(floats x, encoder e) {
   return bits_of(smaller(larger(multiply_add(x, e.inverse, e.zero), e.low), e.high) + ROUNDER);
 }
 
-// For x up to 127, and within 4 in a million. The floor keeps clear of denormal numbers, which are slow.
-INLINE floats two_to_the(floats x) {
-  x = larger(x, splat(-60));
-  floats rounded = x + ROUNDER, rest = x - (rounded - ROUNDER);
-  floats power = multiply_add(splat(0.00958285f), rest, splat(0.05590643f));
-  power = multiply_add(multiply_add(power, rest, splat(0.24024099f)), rest, splat(0.69312419f));
-  return with_bits(bits_of(multiply_add(power, rest, splat(1))) + (bits_of(rounded) << 23));
+INLINE void encode_row(const float *x, int width, encoder e, uint8_t *codes) {
+  for (int at = 0; at < width; at += PANEL) {
+    words panel[PER_PANEL];
+    UNROLLED for (int i = 0; i < PER_PANEL; i++) panel[i] = encoded(load(x + at + i * LANES), e);
+    store_low_bytes(codes + at, panel);
+  }
 }
 
-INLINE floats over_one_plus_exp(floats x, floats exponent) {
-  return x / (two_to_the(smaller(exponent * LOG2_E, splat(60))) + 1.0f);
+// The functions below are long chains. Taking a few vectors through each link together keeps a processor busy.
+enum { ABREAST = 4 };
+#define EACH UNROLLED for (int i = 0; i < ABREAST; i++)
+
+INLINE void polynomial(const float *terms, int count, const floats x[ABREAST], floats y[ABREAST]) {
+  EACH y[i] = splat(terms[0]);
+  UNROLLED for (int term = 1; term < count; term++) { EACH y[i] = multiply_add(y[i], x[i], splat(terms[term])); }
+}
+
+// For x up to 127, and within 4 in a million. The floor keeps clear of denormal numbers, which are slow.
+INLINE void raise_two_to(floats x[ABREAST]) {
+  static const float terms[] = {0.00958285f, 0.05590643f, 0.24024099f, 0.69312419f, 1};
+  floats rounded[ABREAST], power[ABREAST];
+  EACH x[i] = larger(x[i], splat(-60));
+  EACH rounded[i] = x[i] + ROUNDER;
+  EACH x[i] -= rounded[i] - ROUNDER;
+  polynomial(terms, 5, x, power);
+  EACH x[i] = with_bits(bits_of(power[i]) + (bits_of(rounded[i]) << 23));
 }
 
 // By Hastings's approximation (1955), the normal distribution's tail is 1 / (2 p^16) for a polynomial p.
-INLINE floats gelu(floats x) {
+INLINE void gelu(floats x[ABREAST]) {
   static const float terms[] = {5.383e-6f, 4.88906e-5f, 3.80036e-5f, 0.0032776263f, 0.0211410061f, 0.049867347f, 1};
-  floats size = smaller(with_bits(bits_of(x) & 0x7fffffffu), splat(12)), p = splat(terms[0]);
-  UNROLLED for (int i = 1; i < 7; i++) p = multiply_add(p, size, splat(terms[i]));
-  UNROLLED for (int i = 0; i < 4; i++) p *= p;
-  return multiply_add(size / p, splat(-0.5f), larger(x, splat(0)));
+  floats size[ABREAST], p[ABREAST];
+  EACH size[i] = smaller(with_bits(bits_of(x[i]) & 0x7fffffffu), splat(12));
+  polynomial(terms, 7, size, p);
+  UNROLLED for (int squaring = 0; squaring < 4; squaring++) { EACH p[i] *= p[i]; }
+  EACH x[i] = multiply_add(size[i] / p[i], splat(-0.5f), larger(x[i], splat(0)));
 }
 
-INLINE floats activated(floats x, activation function) {
-  switch (function) {
-  case GELU:
-    return gelu(x);
-  case GELU_TANH:
-    return over_one_plus_exp(x, x * multiply_add(x * x, splat(-0.0713548163f), splat(-1.59576912f)));
-  case QUICK_GELU:
-    return over_one_plus_exp(x, x * -1.702f);
-  case RELU:
-    return larger(x, splat(0));
-  case SILU:
-    return over_one_plus_exp(x, -x);
-  case TANH:
-    return over_one_plus_exp(splat(2), x * -2.0f) - 1.0f;
-  default:
-    return x;
+// All but GELU and ReLU follow from a sigmoid of x * (linear + cubic * x^2).
+INLINE void through_sigmoid(floats x[ABREAST], activation function) {
+  const float linear = function == SILU ? 1 : function == TANH ? 2 : function == QUICK_GELU ? 1.702f : 1.59576912f;
+  const float cubic = function == GELU_TANH ? 0.0713548163f : 0;
+  floats odds[ABREAST];
+  EACH odds[i] = x[i] * multiply_add(x[i] * x[i], splat(-cubic * LOG2_E), splat(-linear * LOG2_E));
+  EACH odds[i] = smaller(odds[i], splat(60));
+  raise_two_to(odds);
+  EACH x[i] = (function == TANH ? 1.0f - odds[i] : x[i]) / (1.0f + odds[i]);
+}
+
+// In place. Up to MOST_AHEAD floats after the last are changed too.
+static void activate(float *values, int count, activation function) {
+  for (int at = 0; at < count; at += ABREAST * LANES) {
+    floats x[ABREAST];
+    EACH x[i] = load(values + at + i * LANES);
+    if (function == GELU)
+      gelu(x);
+    else if (function == RELU)
+      EACH x[i] = larger(x[i], splat(0));
+    else
+      through_sigmoid(x, function);
+    EACH store(values + at + i * LANES, x[i]);
   }
 }

@@ -1,0 +1,138 @@
+"""Which models become C, and that the export's own check can fail."""
+
+import dataclasses
+
+import pytest
+import torch
+from c_exports import export_c
+from families import save_family
+from helpers import images, quantized, tiny
+
+import lowvit
+from lowvit import LowvitError
+from lowvit.export.c import folder
+from lowvit.export.c.fusing import fuse
+from lowvit.export.c.steps import Attention, Linear
+from lowvit.export.c.tracing import trace_steps
+from lowvit.quant.quantizer import quantizers
+
+SWIN = "swin_tiny_patch4_window7_224"
+
+
+def assert_runs_alike(model, out):
+    """Export checks one image code by code. On others, a rounding the other way is rare in so small a model."""
+    export_c(model, out)
+    batch = images(7, model.card.preprocessing.size[0])
+    with torch.no_grad():
+        found, expected = lowvit.outputs(lowvit.load(out), batch), lowvit.outputs(model, batch)
+    assert {name: t.shape for name, t in found.items()} == {name: t.shape for name, t in expected.items()}
+    for name, wanted in expected.items():
+        errors = (found[name] - wanted).flatten(1).abs().amax(1)
+        assert errors.median() < 0.02 * wanted.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("widths", "options"),
+    [
+        ((2, 2), {}),
+        ((4, 8), {"calib": "quick"}),
+        ((5, 6), {"softmax": "plain", "offsets": "inputs", "weight_steps": "tensor", "attention_steps": "tensor"}),
+        ((7, 3), {"input_steps": "token", "act_unsigned": True}),
+        ((4, 4), {"calib": "quick", "mix": True, "rotate": False}),
+        ((3, 1), {}),
+        ((4, 4), {"override": ("*.fc2=w6a8", "*.k=a7", "*.softmax=a2", "head=w3a5")}),
+    ],
+    ids=str,
+)
+def test_quantizers(widths, options, tmp_path):
+    assert_runs_alike(quantized(*widths, **options), tmp_path)
+
+
+def test_a_width_for_each_head_is_stored_at_that_width(tmp_path):
+    model, sizes = quantized(model=tiny(embed_dim=32, depth=1), learn_widths="head"), []
+    for second_head in 8, 2:
+        for quantizer in quantizers(model).values():
+            if quantizer.width is not None:
+                quantizer.width.data[1::2] = second_head
+        assert_runs_alike(model, tmp_path)
+        sizes.append((tmp_path / "weights.bin").stat().st_size)
+    assert sizes[0] - sizes[1] == 3 * 16 * 32 * (8 - 2) // 8
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tiny("deit_tiny_distilled_patch16_224"),
+        lambda: tiny(global_pool="avg", class_token=False, act_layer="silu"),
+        lambda: tiny(classes=(), init_values=0.5, reg_tokens=2, no_embed_class=True, pre_norm=True),
+        lambda: tiny(SWIN),
+        lambda: tiny(SWIN, side=22),  # its windows and its merge need padding
+    ],
+    ids=["distilled", "mean", "encoder", "swin", "padded-swin"],
+)
+def test_timm_models(make, tmp_path):
+    assert_runs_alike(quantized(model=make(), calib="quick"), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["vit", "dinov2", "swin", "beit", "clip", "siglip", "timm-encoder"])
+def test_families(name, tmp_path):
+    save_family(name, tmp_path / "float")
+    assert_runs_alike(quantized(model=lowvit.load(tmp_path / "float"), calib="quick"), tmp_path / "c")
+
+
+def test_a_block_is_eight_steps_and_the_last_finishes_only_the_class_token():
+    steps = fuse(trace_steps(quantized(), (16, 16))).steps
+    kinds = "Rows Linear Attention Rows Linear Rows Linear Linear".split()
+    assert [type(step).__name__ for step in steps if step.name.startswith("blocks.0.")] == kinds
+    assert [step.rows for step in steps if isinstance(step, Linear)] == [16, 17, 17, 17, 17, 17, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (tiny, "a float model"),
+        (lambda: quantized(exclude=("head",)), "operands in float: head.input, head.weight"),
+        (lambda: quantized(1, 4), "1-bit weights: blocks.0.attn.qkv"),
+        (lambda: quantized(model=tiny(qk_norm=True)), "blocks.0.attn.q_norm"),
+        (lambda: quantized(model=tiny(act_layer="hard_swish")), "hardswish in blocks.0.mlp.act"),
+        (lambda: quantized(model=tiny(side=18)), "the convolution patch_embed.proj"),
+    ],
+)
+def test_other_models_are_refused_by_name(make, message, tmp_path):
+    with pytest.raises(LowvitError, match=f"The C export cannot run .*{message}"):
+        export_c(make(), tmp_path / "c")
+    assert not (tmp_path / "c").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("swinv2", "written out"), ("dinov2-swiglu", "mlp"), ("segformer", "convolution"), ("timm-eva02", "attn")],
+)
+def test_other_families_are_refused_by_name(name, message, tmp_path):
+    save_family(name, tmp_path / "float")
+    with pytest.raises(LowvitError, match=f"The C export cannot run .*{message}"):
+        export_c(quantized(model=lowvit.load(tmp_path / "float")), tmp_path / "c")
+
+
+def shift_codes(steps):
+    matrix = next(step.source for step in steps if step.name == "blocks.1.attn.proj")
+    matrix.encoding = dataclasses.replace(matrix.encoding, zero=matrix.encoding.zero + 1)
+
+
+def scale_logits(steps):
+    next(step for step in steps if isinstance(step, Attention)).scale *= 1.3
+
+
+def change_a_weight(steps):
+    next(step for step in steps if step.name == "head").codes[1, 2] ^= 64
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(shift_codes, "blocks.1.attn.proj.input"), (scale_logits, "0.attn.sdpa.softmax"), (change_a_weight, "logits")],
+)
+def test_the_check_finds_a_wrong_step_and_writes_nothing(spoil, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "fuse", lambda program: spoil((fused := fuse(program)).steps) or fused)
+    with pytest.raises(LowvitError, match=f"failed its check.*{message}"):
+        export_c(quantized(), tmp_path / "c")
+    assert not (tmp_path / "c").exists()

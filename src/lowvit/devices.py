@@ -47,6 +47,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_max, 0)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between living ones, and over a long calibration they add up to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def trains_in_bf16(device: torch.device) -> bool:
     # Older GPUs only emulate bf16, which is slower than float32, and Inductor will not compile it for them.
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

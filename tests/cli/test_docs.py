@@ -21,6 +21,7 @@ from lowvit.tasks.table import TASKS
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md", "docs/resuming.md"]
+PAGES += ["docs/c.md"]
 
 
 def blocks(page, language):

@@ -3,9 +3,11 @@
 import ctypes
 import dataclasses
 import json
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +117,18 @@ def test_pixels_give_the_same_as_their_floats_on_a_wide_image(tmp_path):
     )
     compiled = export_c(model, tmp_path / "c")
     np.testing.assert_array_equal(compiled(pixels[0].numpy())["logits"], compiled(floats[0].numpy())["logits"])
+
+
+def test_the_manuals_example_gives_the_logits(exported, tmp_path):
+    (example,) = re.findall(r"```c\n(.*?)```", (Path(__file__).parents[2] / "docs/c.md").read_text(), re.S)
+    folder = shutil.copytree(exported, tmp_path / "c")
+    (folder / "model.c").write_text((folder / "model.c").read_text() + example)
+    compiled, logits = lowvit.load(folder).compiled, np.zeros(3, np.float32)
+    pixels, weights = write_ppm(folder / "image.ppm", (SIDE, SIDE)), compiled.weights
+    assert not compiled.library.classify(
+        pointer(weights), ctypes.c_size_t(len(weights)), pointer(pixels), pointer(logits)
+    )
+    np.testing.assert_array_equal(logits, compiled(pixels)["logits"])
 
 
 def test_calls_run_at_once(exported):

@@ -12,6 +12,7 @@ from lowvit.calibration.replay import Reached, Replay
 from lowvit.calibration.rounding import WeightFit
 from lowvit.calibration.store import BlockStore
 from lowvit.console import log, track
+from lowvit.devices import return_freed_memory
 from lowvit.models.structure.deriving import Structure
 from lowvit.quant.blocks import within
 from lowvit.quant.layers import QConv2d, Weighted, activation_readers, quantized_weights
@@ -154,9 +155,11 @@ class _Refitter:
                     wanted += (their_stream[0] - our_stream[0]).reshape(wanted.shape) / gain
             importance = None if isinstance(layer, QConv2d) else self.importance.tempered(layer, index, x)
             fit.add(x, wanted, importance, len(chunk))
+        return_freed_memory()
         fit.fit()
 
     def next_part(self) -> None:
+        return_freed_memory()
         self.ours.next_part()
         self.theirs.next_part()
 

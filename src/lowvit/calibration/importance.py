@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lowvit.calibration.gradients import backpropagate
 from lowvit.console import track
+from lowvit.devices import return_freed_memory
 from lowvit.tasks.task import Task
 
 _HALF_WEIGHT = 8  # times the median
@@ -47,6 +48,7 @@ class Importance:
         for index, chunk in enumerate(track(needed, "Weighing activations", len(needed), "batches")):
             receivers = {m: partial(self._add, index, count) for m, count in watched.items() if index < count}
             backpropagate(model, chunk, task, generator, receivers)
+            return_freed_memory()
         for factors in self._factors.values():
             _normalise(factors.tokens)
             _normalise(factors.channels)

@@ -181,6 +181,7 @@ def calibrate(
         for child in module.children():
             if isinstance(child, Quantizer | QAttention | Mixer):
                 child.train(module.training)
+    devices.return_freed_memory()
     log.warning("%s", coverage(model))
     if constants := [product.module for product in structure.products if product.kind == "constant"]:
         log.warning("Left in float, because they do not depend on the images: %s.", some(constants, 2))

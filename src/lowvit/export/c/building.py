@@ -1,5 +1,6 @@
 """Build an exported folder's library in a cache, so that the folder stays fit to be copied to another machine."""
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from lowvit import files
 from lowvit.errors import LowvitError
+from lowvit.export.c.sources.model import Model
 
 _SETTINGS = ("CC", "CFLAGS", "LDFLAGS", "THREADS")  # that the Makefile takes from the environment
 
@@ -21,7 +23,7 @@ def missing_tool() -> str | None:
     return next((tool for tool in (compiler, "make") if not shutil.which(tool)), None)
 
 
-def sources_in(folder: Path) -> dict[str, bytes]:
+def _sources_in(folder: Path) -> dict[str, bytes]:
     """What the library is built from."""
     paths = [folder / "Makefile", folder / "model.c", folder / "model.h", *sorted(folder.glob("runtime/*.[ch]"))]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
@@ -32,7 +34,7 @@ def _key(sources: Mapping[str, bytes]) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()[:24]
 
 
-def library_for(sources: Mapping[str, bytes]) -> Path:
+def _library_for(sources: Mapping[str, bytes]) -> Path:
     """The kernels are the same for every model, and are compiled once."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lowvit"
     cache = root / _key({name: text for name, text in sources.items() if not name.startswith("model.")})
@@ -43,8 +45,8 @@ def library_for(sources: Mapping[str, bytes]) -> Path:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "runtime").mkdir()
-        for path, text in sources.items():
-            (folder / path).write_bytes(text)
+        for source, text in sources.items():
+            (folder / source).write_bytes(text)
         for compiled in cache.glob("*.o"):
             shutil.copyfile(compiled, folder / "runtime" / compiled.name)
         made = subprocess.run(["make", "-j2", "libmodel.so"], cwd=folder, capture_output=True, errors="replace")
@@ -58,3 +60,15 @@ def library_for(sources: Mapping[str, bytes]) -> Path:
                 with files.atomic(kept) as scratch:
                     shutil.copy(path, scratch)
     return library
+
+
+def built(folder: Path, kernels: str | None = None) -> Model:
+    with files.reading(folder):
+        library = _library_for(_sources_in(folder))
+        try:
+            ctypes.CDLL(str(library))
+        except OSError as error:
+            raise LowvitError(
+                f"The built library does not load here: {error}. Unset CC if it cross-compiles."
+            ) from error
+        return Model(folder, library, kernels)

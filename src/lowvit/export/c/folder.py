@@ -53,8 +53,8 @@ def write_folder(model: nn.Module, card: Card, folder: Path) -> Model | None:
             log.warning("%s is unchecked: %s was not found, so it could not be built here.", folder, tool)
         else:
             with tempfile.TemporaryDirectory() as scratch:
-                write_contents(contents, trial := Path(scratch))
-                compiled = Model(trial, building.library_for(building.sources_in(trial)))
+                write_contents(contents, Path(scratch))
+                compiled = building.built(Path(scratch))
             check_library(compiled, program, memory, model, probe(card, 1)[0])
             log.info("The library matches the model, with the %s kernels.", compiled.kernels)
     write_contents(contents, folder)

@@ -11,7 +11,7 @@ from lowvit import files
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.export.c import building
-from lowvit.export.c.sources.model import MOST_THREADS, Model
+from lowvit.export.c.sources.model import MOST_THREADS
 from lowvit.export.exported import ExportedModel
 from lowvit.models.card import Card
 
@@ -32,8 +32,7 @@ class CModel(ExportedModel):
         stored = files.read_json(folder / CARD)
         files.check_version(folder / CARD, stored.pop("lowvit_c_version", None), VERSION)
         self.card = Card.from_json(stored, folder / CARD)
-        with files.reading(folder):
-            self.compiled = Model(folder, building.library_for(building.sources_in(folder)))
+        self.compiled = building.built(folder)
         if self.compiled.kernels == "plain":
             log.warning("lowvit has no kernels for this processor, so %s runs in plain C, which is slow.", folder)
 

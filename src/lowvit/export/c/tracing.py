@@ -209,8 +209,10 @@ def trace_steps(model: nn.Module, size: tuple[int, int]) -> Program:
     tracer, hollow = _Tracer(torch.zeros(1, 3, *size)), sharing_copy(model)
     names = {module: name for name, module in hollow.named_modules() if name}
     for name, layer in quantized_layers(model).items():
-        replaced, by = ("attend", tracer.attention) if isinstance(layer, QAttention) else ("forward", tracer.weighted)
-        vars(hollow.get_submodule(name))[replaced] = partial(by, name, layer)
+        if isinstance(layer, QAttention):
+            vars(hollow.get_submodule(name))["attend"] = partial(tracer.attention, name, layer)
+        elif isinstance(layer, Weighted):
+            vars(hollow.get_submodule(name))["forward"] = partial(tracer.weighted, name, layer)
     for module in names:
         if function := _known_gelu(module):
             vars(module)["forward"] = partial(tracer.activation, function)

@@ -55,6 +55,7 @@ def test_the_commands_take_the_folder(quantized_run, data, tmp_path, capsys):
         score, (answer,) = map(json.loads, capsys.readouterr().out.splitlines())
         found.append((score["top1"], answer["predictions"][0]["class"]))
     assert found[0] == found[1]
+    cli("label --crops 1 --teacher", tmp_path / "c", "--data", data, "--out", tmp_path / "labels")
     with pytest.raises(LowvitError, match="is a C export, which can only be run"):
         cli("export", tmp_path / "c", "--out", tmp_path / "model.onnx")
 

@@ -7,6 +7,8 @@ import torch
 from c_exports import export_c
 from families import save_family
 from helpers import images, quantized, tiny
+from torch import nn
+from torch.nn import functional as F
 
 import lowvit
 from lowvit import LowvitError
@@ -14,6 +16,7 @@ from lowvit.export.c import folder
 from lowvit.export.c.fusing import fuse
 from lowvit.export.c.steps import Attention, Linear
 from lowvit.export.c.tracing import trace_steps
+from lowvit.models.card import with_card
 from lowvit.quant.quantizer import quantizers
 
 SWIN = "swin_tiny_patch4_window7_224"
@@ -78,6 +81,38 @@ def test_timm_models(make, tmp_path):
 def test_families(name, tmp_path):
     save_family(name, tmp_path / "float")
     assert_runs_alike(quantized(model=lowvit.load(tmp_path / "float"), calib="quick"), tmp_path / "c")
+
+
+class Shuffled(nn.Module):
+    """Moves its tokens between the steps that export would like to join."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.stem, self.norm, self.between = nn.Conv2d(3, 20, 4, 4), nn.LayerNorm(20), between
+        self.first, self.second = nn.Linear(20, 20), nn.Linear(20, 20)
+
+    def forward(self, images):
+        x = self.stem(images).flatten(2).mT
+        return {"tokens": self.second(self.between(self.first(x), x, self.norm))}
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y, x, norm: y.roll(3, 1).relu(),
+        lambda y, x, norm: (y.relu() * 2 + 1).roll(1, 1)[:, :5],
+        lambda y, x, norm: (y.roll(3, 1) * 0.5).roll(2, 1)[:, 2:] + x[:, :14],
+        lambda y, x, norm: (y + y).tanh() + norm(y) + norm(x).mean(1, keepdim=True),
+        lambda y, x, norm: F.pad(norm(y), (0, 0, 1, 2)) / 3,
+        lambda y, x, norm: torch.cat([norm(y)[:, :3], torch.ones(len(x), 1, 20), x[:, 9:]], 1),
+        lambda y, x, norm: y[..., 10:].reshape(len(x), 8, 20) + y[:, :8],
+    ],
+    ids=range(7),
+)
+def test_moves_of_tokens_in_a_model_of_ones_own(between, tmp_path):
+    torch.manual_seed(0)
+    model = lowvit.quantize(Shuffled(between), 6, 6, calibration=images(), calib="ranges", rotate=False)
+    assert_runs_alike(with_card(model, tiny(classes=()).card), tmp_path)
 
 
 def test_a_block_is_eight_steps_and_the_last_finishes_only_the_class_token():

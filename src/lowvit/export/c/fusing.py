@@ -59,12 +59,12 @@ def _finishing(product: Linear, step: Rows) -> Linear | None:
         return None
     table = product.table
     if not step.source.is_in_order:
-        if encoding:
-            return None
         places = torch.full((product.target.rows + 1,), ZEROS).index_put((picks,), torch.arange(len(picks)))
         table = places[:-1] if table is None else places[table]
     elif table is not None:
         table = table.where(table < len(picks), ZEROS)
+    if encoding and table is not None:  # codes are written in order
+        return None
     scale, shift = _then(product, step)
     assert scale is not None and shift is not None
     function = step.function if product.function == "IDENTITY" else product.function

@@ -21,6 +21,7 @@ from lowvit.quant.running import hooked, outputs, sharing_copy
 from lowvit.quant.torch_private import TorchDispatchMode, tree_leaves
 
 _MOST_AXES = 4
+_MOST_KEYS = 1 << 14  # over which the kernels can sum the softmax's codes
 _GELUS: dict[str, Callable[[Tensor], Tensor]] = {
     "GELU": F.gelu,
     "GELU_TANH": partial(F.gelu, approximate="tanh"),
@@ -174,6 +175,8 @@ class _Tracer(TorchDispatchMode):
         with self.muted():
             if q.ndim != 4 or k.shape != v.shape or q[:, :, 0].shape != k[:, :, 0].shape or self.varies(mask):
                 raise refused(f"{name}, whose q, k and v differ in shape or whose mask depends on the image")
+            if k.shape[2] > _MOST_KEYS:
+                raise refused(f"{name}, which has over {_MOST_KEYS} keys", "Use a smaller image.")
             windows, heads, queries, features = q.shape
             a, b, c = map(self.tokens_of_heads, (q, k, v))
             target = Matrix(windows * queries, heads * features)

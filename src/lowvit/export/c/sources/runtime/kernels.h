@@ -23,6 +23,9 @@ INLINE range share_of(const worker *w, int count, int unit) {
 }
 
 INLINE void tiles(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
+#ifdef TILES_ADD_TO_SUMS
+  start_sums(p, panel, sums, rows);
+#endif
   int row = 0;
   for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
     tile(p, codes + row * p->code_stride, panel, sums + row * p->sum_stride, TILE_ROWS, panels);

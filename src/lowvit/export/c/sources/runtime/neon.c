@@ -1,19 +1,20 @@
 // For 64-bit ARM without dot products, such as the Cortex-A53 and A72.
 #include "neon.h"
 
-enum { TILE_ROWS = 6, TILE_PANELS = 1, AT_ONCE = 3 };
+enum { TILE_ROWS = 2, TILE_PANELS = 1 };
 
 // Each 16-bit lane sums a single weight of each group, and so has room for at least the rounds that a pair has.
-INLINE void add_products(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows) {
+INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
+  (void)panels;
   const int rounds = most(p->rounds, 1);
   const int8x16_t flip = sign_flip(p);
   for (int first = 0; first < p->groups; first += rounds) {
-    int16x8_t parts[AT_ONCE][8];
+    int16x8_t parts[TILE_ROWS][8];
     UNROLLED for (int row = 0; row < rows; row++) {
       UNROLLED for (int i = 0; i < 8; i++) parts[row][i] = vdupq_n_s16(0);
     }
     for (int group = first, end = least(first + rounds, p->groups); group < end; group++) {
-      int8x16_t a[AT_ONCE];
+      int8x16_t a[TILE_ROWS];
       UNROLLED for (int row = 0; row < rows; row++) {
         a[row] = broadcast_group(codes + row * p->code_stride + group * GROUP, flip);
       }
@@ -33,16 +34,6 @@ INLINE void add_products(const product *p, const uint8_t *codes, const int8_t *p
       }
     }
   }
-}
-
-INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
-  (void)panels;
-  int32x4_t lacks[4];
-  lowered_by(p, panel, lacks);
-  for (int row = 0; row < rows; row++)
-    memcpy(sums + row * p->sum_stride, lacks, sizeof lacks);
-  for (int row = 0; row < rows; row += AT_ONCE)
-    add_products(p, codes + row * p->code_stride, panel, sums + row * p->sum_stride, least(rows, AT_ONCE));
 }
 
 #include "kernels.h"

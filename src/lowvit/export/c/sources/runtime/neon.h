@@ -19,15 +19,16 @@ INLINE void store_low_bytes(uint8_t *to, const words x[PANEL / LANES]) {
   vst1q_u8(to, vmovn_high_u16(vmovn_u16(first), second));
 }
 
-// Both factors must be signed, so 8-bit codes are lowered by 128. This is what their sums then lack.
-INLINE void lowered_by(const product *p, const int8_t *panel, int32x4_t lacks[4]) {
-  UNROLLED for (int i = 0; i < 4; i++) lacks[i] = vdupq_n_s32(0);
-  if (p->top < 128)
-    return;
-  for (int group = 0; group < p->groups; group++, panel += GROUP_BYTES) {
-    UNROLLED for (int i = 0; i < 4; i++) lacks[i] = vpadalq_s16(lacks[i], vpaddlq_s8(vld1q_s8(panel + 16 * i)));
+// Both factors must be signed, so 8-bit codes are lowered by 128. Their sums start from what that takes away.
+#define TILES_ADD_TO_SUMS
+INLINE void start_sums(const product *p, const int8_t *panel, int32_t *sums, int rows) {
+  int32x4_t totals[4] = {0};
+  for (int group = 0; group < p->groups && p->top >= 128; group++, panel += GROUP_BYTES) {
+    UNROLLED for (int i = 0; i < 4; i++) totals[i] = vpadalq_s16(totals[i], vpaddlq_s8(vld1q_s8(panel + 16 * i)));
   }
-  UNROLLED for (int i = 0; i < 4; i++) lacks[i] = vshlq_n_s32(lacks[i], 7);
+  for (int row = 0; row < rows; row++, sums += p->sum_stride) {
+    UNROLLED for (int i = 0; i < 4; i++) vst1q_s32(sums + i * LANES, vshlq_n_s32(totals[i], 7));
+  }
 }
 
 INLINE int8x16_t sign_flip(const product *p) { return vdupq_n_s8(p->top < 128 ? 0 : -128); }

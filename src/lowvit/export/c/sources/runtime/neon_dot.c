@@ -1,24 +1,40 @@
 // For 64-bit ARM with dot products, such as the Cortex-A55 and A76.
 #include "neon.h"
 
-enum { TILE_ROWS = 6, TILE_PANELS = 1 };
+enum { TILE_ROWS = 4, TILE_PANELS = 1 };
+
+// The instruction takes its lane as a literal number.
+#define ADD_GROUP(lane)                                                                                                \
+  UNROLLED for (int i = 0; i < 4; i++) {                                                                               \
+    const int8x16_t b = vld1q_s8(panel + lane * GROUP_BYTES + 16 * i);                                                 \
+    UNROLLED for (int row = 0; row < rows; row++) totals[row][i] = vdotq_laneq_s32(totals[row][i], b, a[row], lane);   \
+  }
 
 INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
   (void)panels;
+  const size_t stride = p->code_stride, sum_stride = p->sum_stride;
   const int8x16_t flip = sign_flip(p);
+  int8x16_t a[TILE_ROWS];
   int32x4_t totals[TILE_ROWS][4];
-  lowered_by(p, panel, totals[0]);
-  UNROLLED for (int row = 1; row < rows; row++) { UNROLLED for (int i = 0; i < 4; i++) totals[row][i] = totals[0][i]; }
-  for (int group = 0; group < p->groups; group++, codes += GROUP, panel += GROUP_BYTES) {
-    int8x16_t b[4];
-    UNROLLED for (int i = 0; i < 4; i++) b[i] = vld1q_s8(panel + 16 * i);
+  UNROLLED for (int row = 0; row < rows; row++) {
+    UNROLLED for (int i = 0; i < 4; i++) totals[row][i] = vld1q_s32(sums + row * sum_stride + i * LANES);
+  }
+  int left = p->groups;
+  for (; left >= 4; left -= 4, codes += 4 * GROUP, panel += 4 * GROUP_BYTES) {
     UNROLLED for (int row = 0; row < rows; row++) {
-      int8x16_t a = broadcast_group(codes + row * p->code_stride, flip);
-      UNROLLED for (int i = 0; i < 4; i++) totals[row][i] = vdotq_s32(totals[row][i], a, b[i]);
+      a[row] = veorq_s8(vreinterpretq_s8_u8(vld1q_u8(codes + row * stride)), flip);
     }
+    ADD_GROUP(0);
+    ADD_GROUP(1);
+    ADD_GROUP(2);
+    ADD_GROUP(3);
+  }
+  for (; left; left--, codes += GROUP, panel += GROUP_BYTES) {
+    UNROLLED for (int row = 0; row < rows; row++) a[row] = broadcast_group(codes + row * stride, flip);
+    ADD_GROUP(0);
   }
   UNROLLED for (int row = 0; row < rows; row++) {
-    UNROLLED for (int i = 0; i < 4; i++) vst1q_s32(sums + row * p->sum_stride + i * LANES, totals[row][i]);
+    UNROLLED for (int i = 0; i < 4; i++) vst1q_s32(sums + row * sum_stride + i * LANES, totals[row][i]);
   }
 }
 

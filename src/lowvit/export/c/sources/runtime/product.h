@@ -9,9 +9,17 @@
 
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 #else
 #define INLINE static inline
+#endif
+
+// For loops whose count is constant once inlined. Given a number, Clang would unroll them before it knows that count.
+#if defined(__clang__)
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#elif defined(__GNUC__)
+#define UNROLLED _Pragma("GCC unroll 16")
+#else
 #define UNROLLED
 #endif
 

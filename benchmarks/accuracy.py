@@ -1,6 +1,6 @@
-"""Rebuild the accuracy tables. Finished runs in --out are reused, so it can be stopped and started again.
+"""Rebuild the tables of short trainings. Finished runs in --out are reused, so it can be stopped and started again.
 
-python benchmarks/accuracy.py --out RUNS --small-vit MODEL --fashion DIR --cifar DIR --photos DIR [ROW...]
+python benchmarks/accuracy.py --out RUNS --small-vit MODEL --fashion DIR --cifar DIR [ROW...]
 
 A ROW is a pattern such as 'small-w2*'. Rows named search-* and ablate-* train on one slice of the training images
 and score on another. They never open the validation folder.
@@ -19,7 +19,6 @@ from pathlib import Path
 
 # Images to train on and to score, cut from each training folder.
 SLICES = {"fashion": (12800, 6000), "cifar": (1600, 1000)}
-VIT_B = "--model google/vit-base-patch16-224 --data {photos} --epochs 0"
 SMALL = "--model {small_vit} --data {fashion} --epochs 1"
 SMALL_SLICE = "--model {small_vit} --data {out}/fashion-slice --epochs 1"
 DINO = "--model {out}/dinov2-float-0/last.safetensors --data {cifar} --epochs 2"
@@ -61,9 +60,6 @@ CALIBRATION_ABLATIONS = {
 }
 # Each row's flags, and its number of seeds. A row with --bits runs Brevitas. Of a repeated flag, the last counts.
 ROWS = {
-    "vit-b-w4a4": (f"{VIT_B} {W4A4}", 1),
-    "vit-b-w4a8": (f"{VIT_B} --wbits 4 --abits 8", 1),
-    "vit-b-w8a8": (f"{VIT_B} --wbits 8 --abits 8", 1),
     "dinov2-float": ("--model facebook/dinov2-small --img-size 56 --data {cifar} --epochs 2", 1),
     "small-w3a3": (f"{SMALL} --wbits 3 --abits 3", 1),
     "small-learned": (f"{SMALL} --wbits 3 --abits 3 --learn-widths layer", 1),
@@ -131,7 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=["*"])
     parser.add_argument("--out", type=Path, required=True)
-    for name in "--small-vit", "--fashion", "--cifar", "--photos":
+    for name in "--small-vit", "--fashion", "--cifar":
         parser.add_argument(name, type=Path)
     parser.add_argument("--seeds", type=int, default=3, help="at most this many for a row")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side, sharing the cores")

@@ -39,7 +39,7 @@ class QuantOptions:
     """Give q, k, v and the softmax a step for each head, or one for the tensor."""
     input_steps: Literal["auto", "token", "tensor"] = "auto"
     """Give the inputs of each attention projection and of each layer after an activation function one step, or one
-    for each token that follows its range at run time. auto is token for a model with outlier tokens."""
+    for each token that follows its range at run time. auto is token with mixers or outlier tokens."""
     offsets: Literal["auto", "gelu", "inputs", "all"] = "auto"
     """Learn offsets after the activation function, on all linear inputs, or on q, k and v too.
     auto is gelu at 4 bits or more, and all below."""

@@ -1,7 +1,8 @@
-"""Score ONNX files of one model on validation photos, beside its float export and ONNX Runtime's dynamic int8.
+"""Score the exports of one model on validation photos, beside the float model and ONNX Runtime's dynamic int8.
 
-python benchmarks/score_onnx.py swin FILE.onnx... --photos DIR [--rivals]
+python benchmarks/score_export.py swin FILE... --photos DIR [--rivals]
 
+A FILE is an ONNX file, a folder of C or a run.
 The model is vit, swin, dino or any MODEL. Its float outputs are cached. Choose nothing by these figures: use harm.py.
 """
 
@@ -43,7 +44,8 @@ def main():
         lowvit.export_onnx(model, stem.with_suffix(".onnx"))
         args.files.insert(0, write_dynamic_int8(stem.with_suffix(".onnx"), stem.with_suffix(".int8.onnx")))
     for path in args.files:
-        show(f"{path.name}, {path.stat().st_size / 1e6:.1f} MB", run(lowvit.load(path), images))
+        size = f", {path.stat().st_size / 1e6:.1f} MB" if path.is_file() else ""
+        show(path.name + size, run(lowvit.load(path), images))
 
 
 if __name__ == "__main__":

@@ -32,13 +32,15 @@ from lowvit.models.build import build
 from lowvit.models.describing import probe
 
 
-def quantized(name):
+def quantized(name, kept):
     if Path(name).exists():
         return lowvit.load(name)
-    architecture, *widths = name.split(":")
-    torch.manual_seed(0)
-    model = lowvit.load(architecture, pretrained=False)
-    return lowvit.quantize(model, *map(int, widths), calibration=probe(model.card, 4))
+    if not kept.exists():
+        architecture, *widths = name.split(":")
+        torch.manual_seed(0)
+        model = lowvit.load(architecture, pretrained=False)
+        lowvit.save(lowvit.quantize(model, *map(int, widths), calibration=probe(model.card, 4)), kept)
+    return lowvit.load(kept)
 
 
 def write_peers(card, folder):
@@ -54,8 +56,9 @@ def write_peers(card, folder):
 
 def prepare(name, cache):
     """The folders of the C export and of its peers."""
-    model = quantized(name)
-    own, peers = cache / re.sub(r"\W", "-", name), cache / hashlib.sha256(repr(model.card).encode()).hexdigest()[:12]
+    own = cache / re.sub(r"\W", "-", name)
+    model = quantized(name, own.with_suffix(".safetensors"))
+    peers = cache / hashlib.sha256(repr(model.card).encode()).hexdigest()[:12]
     write_folder(model, model.card, own)
     if not (peers / "nncf.xml").exists():
         write_peers(model.card, peers)
@@ -97,6 +100,11 @@ def peak_mebibytes(folder, size):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
+def speedup(slower, faster):
+    low, middle, high = statistics.quantiles(a / b for a, b in zip(slower, faster, strict=True))
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
 def compare(name, own, peers, thread_counts, rounds):
     model, calls = lowvit.load(own), {}
     image = probe(model.card, 1).numpy()
@@ -111,9 +119,9 @@ def compare(name, own, peers, thread_counts, rounds):
     for threads in thread_counts:
         medians = {kind: statistics.median(each) for (count, kind), each in times.items() if count == threads}
         best = times[threads, min("int8", "nncf", key=medians.get)]
-        low, middle, high = statistics.quantiles(a / b for a, b in zip(best, times[threads, "c"], strict=True))
         cells = [f"{name}, {model.compiled.kernels}", threads, *(f"{ms:.1f}" for ms in medians.values())]
-        cells += [f"{middle:.2f} ({low:.2f}-{high:.2f})", ", ".join(f"{size:.1f}" for size in sizes), f"{peak:.1f}"]
+        cells += [speedup(other, times[threads, "c"]) for other in (best, times[thread_counts[0], "c"])]
+        cells += [", ".join(f"{size:.1f}" for size in sizes), f"{peak:.1f}"]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
@@ -126,7 +134,7 @@ def main():
     args = parser.parse_args()
     prepared = {name: prepare(name, args.cache) for name in args.models}
     columns = ["Model", "Threads", "Float ms", "Dynamic int8", "NNCF int8", "C", "Speed over the best int8 (quartiles)"]
-    columns += ["MB: float, int8, C", "Peak MiB of run"]
+    columns += ["Over C's first row", "MB: float, int8, C", "Peak MiB of run"]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for name, folders in prepared.items() if args.rounds else ():
         compare(name, *folders, args.threads, args.rounds)

@@ -92,6 +92,13 @@ def test_a_run_and_a_store_of_version_2_go_on_without_an_image(tmp_path, monkeyp
     assert Path("labels/shard-000.npy").stat().st_mtime_ns == written
 
 
+def test_a_folder_of_c_builds_its_own_runtime_and_gives_its_logits(tmp_path):
+    shutil.unpack_archive(V2 / "c.tar.xz", tmp_path, filter="data")
+    model, expected = lowvit.load(tmp_path / "c"), load_file(V1 / "expected.safetensors")["logits"]
+    torch.testing.assert_close(model(images(4, 8)), expected, atol=1e-3, rtol=0)
+    assert model.card.classes == ("blue", "green", "red")
+
+
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
     file = ModelFile.read(V1 / "packed.safetensors")
     write_file(tmp_path / "later", file.header | {"version": 3}, file.tensors)

@@ -197,17 +197,17 @@ static head head_in_scratch(const worker *w, const attention_step *s) {
   };
 }
 
-// Threads divide batches of queries, since there may be fewer heads than threads.
+// A task is some queries of one head in one window, since there may be fewer heads than threads.
 static void run_attention(const worker *w, const attention_step *s) {
-  const int batches = parts_of(s->queries, QUERY_BATCH);
-  const range mine = share_of(w, s->heads * s->windows * batches, 1);
+  enum { TASK_QUERIES = 5 * QUERY_BATCH }; // which holds a window of Swin
+  const int parts = parts_of(s->queries, TASK_QUERIES);
   const size_t witnessed = (size_t)(s->queries + 2 * s->keys) * s->features + (size_t)s->queries * s->keys;
   const int32_t *mask_index = in_weights(w, s->mask_index);
   head h = head_in_scratch(w, s);
-  for (int task = mine.first; task < mine.end; task++) {
-    const int first = task % batches * QUERY_BATCH, window = task / batches % s->windows;
-    const int index = task / batches / s->windows, column = index * s->features;
-    if (task == mine.first || !(first || window)) {
+  int last_index = -1, last_window = -1;
+  EACH_TASK (task, w, s->heads * s->windows * parts) {
+    const int window = task / parts % s->windows, index = task / parts / s->windows, column = index * s->features;
+    if (index != last_index) {
       h.grids = ((const head_grids *)in_weights(w, s->grids))[index];
       h.logit_product.top = (int)h.grids.q.high;
       h.value_product.top = (int)h.grids.softmax.high;
@@ -215,15 +215,18 @@ static void run_attention(const worker *w, const attention_step *s) {
         prepare_biases(&h, (const float *)in_weights(w, s->biases) + index * s->bias_count,
                        in_weights(w, s->bias_index));
     }
-    if (task == mine.first || !first) {
+    if (index != last_index || window != last_window) {
       const int mask = mask_index ? mask_index[window] : -1;
       h.mask = mask < 0 ? NULL : (const float *)in_weights(w, s->masks) + mask * s->queries * h.keys;
       h.witness = w->witness ? w->witness + (window * s->heads + index) * witnessed : NULL;
       prepare_keys(&h, part_of(w, s->k, window * s->keys, column));
       prepare_values(&h, part_of(w, s->v, window * s->keys, column));
     }
-    const int row = window * s->queries + first;
-    attend(&h, part_of(w, s->q, row, column), first, least(QUERY_BATCH, s->queries - first),
-           part_of(w, s->target, row, column));
+    last_index = index;
+    last_window = window;
+    const int start = task % parts * TASK_QUERIES, end = least(start + TASK_QUERIES, s->queries);
+    for (int first = start, row = window * s->queries + start; first < end; first += QUERY_BATCH, row += QUERY_BATCH)
+      attend(&h, part_of(w, s->q, row, column), first, least(QUERY_BATCH, end - first),
+             part_of(w, s->target, row, column));
   }
 }

@@ -11,17 +11,6 @@ INLINE void *locate(const worker *w, place p) {
   return p.in == IN_WEIGHTS ? (void *)(w->weights + p.at) : NULL;
 }
 
-typedef struct {
-  int first, end;
-} range;
-
-// This thread's part of `count` things, cut at a multiple of `unit`.
-INLINE range share_of(const worker *w, int count, int unit) {
-  int64_t units = parts_of(count, unit);
-  int first = (int)(units * w->thread / w->threads), end = (int)(units * (w->thread + 1) / w->threads);
-  return (range){least(first * unit, count), least(end * unit, count)};
-}
-
 INLINE void tiles(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
 #ifdef TILES_ADD_TO_SUMS
   start_sums(p, panel, sums, rows);

@@ -33,6 +33,10 @@ static void widen(const uint8_t *packed, size_t bytes, int8_t *panel, int runs) 
   }
 }
 
+typedef struct {
+  int first, end;
+} range;
+
 // The sums of some rows and columns, which become floats in place.
 typedef struct {
   void *values;
@@ -96,15 +100,12 @@ static void finish(const worker *w, const linear_step *s, block b) {
     encode_row(values, b.columns, e, codes + row * stride);
 }
 
+// A task is one strip of columns for one chunk of rows.
 static void run_linear(const worker *w, const linear_step *s) {
   // A thread keeps its rows from step to step, unless they are too few to repay widening all weights for them.
-  const bool by_rows = s->rows >= FEW_ROWS * w->threads;
-  const int outputs = padded(s->outputs, PANEL), runs = parts_of(s->inputs, RUN);
-  const range rows = by_rows ? share_of(w, s->rows, TILE_ROWS) : (range){0, s->rows};
-  const range columns = by_rows ? (range){0, outputs} : share_of(w, outputs, STRIP);
-  const int chunks = parts_of(rows.end - rows.first, most(FEW_ROWS, least(CHUNK_ROWS, CHUNK_BYTES / s->inputs)));
-  const int chunk = padded(parts_of(rows.end - rows.first, most(chunks, 1)), TILE_ROWS);
-
+  const int owners = s->rows >= FEW_ROWS * w->threads ? w->threads : 1;
+  const int chunks = owners * parts_of(s->rows, owners * most(FEW_ROWS, least(CHUNK_ROWS, CHUNK_BYTES / s->inputs)));
+  const int outputs = padded(s->outputs, PANEL), strips = parts_of(outputs, STRIP), runs = parts_of(s->inputs, RUN);
   const linear_scratch at = scratch_for_linear(s);
   int8_t *panels = (int8_t *)(w->scratch + at.panels);
   int32_t *sums = (int32_t *)(w->scratch + at.sums);
@@ -112,17 +113,18 @@ static void run_linear(const worker *w, const linear_step *s) {
   const uint32_t *starts = in_weights(w, s->panels);
   const product p = {s->source.stride,           STRIP,     (size_t)runs * RUN * PANEL,
                      parts_of(s->inputs, GROUP), s->rounds, s->top};
-  for (int first = rows.first; first < rows.end; first += chunk)
-    for (int column = columns.first; column < columns.end; column += STRIP) {
-      const int count = least(STRIP, columns.end - column) / PANEL, end = least(first + chunk, rows.end);
-      for (int i = 0; i < count; i++) {
-        const uint32_t *start = starts + column / PANEL + i;
-        widen(w->weights + start[0], start[1] - start[0], panels + i * p.panel_stride, runs);
-      }
-      for (int row = first; row < end; row += BLOCK) {
-        const block b = {sums, {row, least(row + BLOCK, end)}, column, count * PANEL};
-        multiply(&p, codes + (size_t)row * p.code_stride, panels, sums, b.rows.end - row, count);
-        finish(w, s, b);
-      }
+  const int64_t tiles = parts_of(s->rows, TILE_ROWS);
+  EACH_TASK (task, w, chunks * strips) {
+    const int chunk = task / strips, column = task % strips * STRIP, count = least(STRIP, outputs - column) / PANEL;
+    for (int i = 0; i < count; i++) {
+      const uint32_t *start = starts + column / PANEL + i;
+      widen(w->weights + start[0], start[1] - start[0], panels + i * p.panel_stride, runs);
     }
+    const int end = least((int)(tiles * (chunk + 1) / chunks) * TILE_ROWS, s->rows);
+    for (int row = (int)(tiles * chunk / chunks) * TILE_ROWS; row < end; row += BLOCK) {
+      const block b = {sums, {row, least(row + BLOCK, end)}, column, count * PANEL};
+      multiply(&p, codes + (size_t)row * p.code_stride, panels, sums, b.rows.end - row, count);
+      finish(w, s, b);
+    }
+  }
 }

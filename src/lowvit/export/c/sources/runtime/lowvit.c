@@ -94,18 +94,21 @@ static worker first_worker(const lowvit_model *model, const uint8_t *pixels, con
                            uint8_t *workspace, int threads) {
   workspace += -(uintptr_t)workspace % CACHE_LINE;
   uint8_t *scratch = workspace + model->network->shared_bytes;
-  return (worker){model->network, model->weights, pixels, image, outputs, workspace, scratch, NULL, 0, threads};
+  return (worker){model->network, model->weights, pixels, image, outputs, workspace,
+                  scratch,        NULL,           NULL,   0,     threads, 0};
 }
 
 #ifndef LOWVIT_NO_THREADS
-typedef struct {
+typedef struct team {
+  struct {
+    _Alignas(CACHE_LINE) atomic_int taken[2]; // in even and odd steps, so that one is cleared while the other counts
+  } shares[LOWVIT_MOST_THREADS];
   const kernel_set *kernels;
   atomic_int arrivals; // at the start and after each step, over all threads
   atomic_bool is_cancelled;
 } team;
 
 typedef struct {
-  team *team;
   worker worker;
   pthread_t thread;
 } member;
@@ -122,28 +125,43 @@ static bool meet(team *team, int arrivals) {
   return true;
 }
 
+// A thread does its own share of the tasks, whose rows are in its cache. Then it helps those on slower cores.
+static int take_task(const worker *w, int64_t count) {
+  for (int i = 0; i < w->threads; i++) {
+    const int owner = (w->thread + i) % w->threads;
+    atomic_int *taken = &w->team->shares[owner].taken[w->step % 2];
+    const int first = (int)(count * owner / w->threads), end = (int)(count * (owner + 1) / w->threads);
+    int task = first + atomic_load(taken);
+    if (task < end && (task = first + atomic_fetch_add(taken, 1)) < end)
+      return task;
+  }
+  return -1;
+}
+
 static void *work(void *argument) {
-  const member *self = argument;
-  const worker *w = &self->worker;
-  for (int i = 0; i < w->network->step_count && meet(self->team, (i + 1) * w->threads); i++)
-    self->team->kernels->run(w, &w->network->steps[i]);
+  worker w = *(const worker *)argument;
+  for (; w.step < w.network->step_count && meet(w.team, (w.step + 1) * w.threads); w.step++) {
+    atomic_store(&w.team->shares[w.thread].taken[(w.step + 1) % 2], 0);
+    w.team->kernels->run(&w, &w.network->steps[w.step]);
+  }
   return NULL;
 }
 
 static lowvit_status run_together(const kernel_set *kernels, worker first) {
-  team team = {kernels, 0, false};
+  team team = {.kernels = kernels};
+  first.team = &team;
   member members[LOWVIT_MOST_THREADS];
   size_t bytes = bytes_for_a_thread(first.network);
   for (int i = 0; i < first.threads; i++) {
-    members[i] = (member){.team = &team, .worker = first};
+    members[i] = (member){.worker = first};
     members[i].worker.thread = i;
     members[i].worker.scratch += i * bytes;
   }
   int started = 1;
-  while (started < first.threads && !pthread_create(&members[started].thread, NULL, work, &members[started]))
+  while (started < first.threads && !pthread_create(&members[started].thread, NULL, work, &members[started].worker))
     started++;
   if (started == first.threads)
-    work(&members[0]);
+    work(&members[0].worker);
   else
     atomic_store(&team.is_cancelled, true);
   for (int i = 1; i < started; i++)
@@ -151,6 +169,15 @@ static lowvit_status run_together(const kernel_set *kernels, worker first) {
   return started == first.threads ? LOWVIT_OK : LOWVIT_THREAD_FAILED;
 }
 #endif
+
+int lowvit_next_task(const worker *w, int count, int last) {
+#ifndef LOWVIT_NO_THREADS
+  if (w->team)
+    return take_task(w, count);
+#endif
+  (void)w;
+  return last + 1 < count ? last + 1 : -1;
+}
 
 static lowvit_status run(const lowvit_model *model, const uint8_t *pixels, const float *image, float *outputs,
                          void *workspace, size_t bytes, int threads) {

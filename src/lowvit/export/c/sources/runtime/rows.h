@@ -150,12 +150,11 @@ static void store_row(const worker *w, const rows_step *s, size_t row, const flo
 }
 
 static void run_rows(const worker *w, const rows_step *s) {
-  const range mine = share_of(w, s->rows, TILE_ROWS);
   const int width = s->width, stride = padded(width, PANEL), at_once = rows_at_once(s);
   const float *scale = in_weights(w, s->scale), *shift = in_weights(w, s->shift);
   float *y = (float *)w->scratch;
-  for (int first = mine.first; first < mine.end; first += at_once) {
-    const int count = least(at_once, mine.end - first);
+  EACH_TASK (task, w, parts_of(s->rows, at_once)) {
+    const int first = task * at_once, count = least(at_once, s->rows - first);
     const float *x[ROW_BATCH];
     for (int r = 0; r < count; r++)
       x[r] = gather(w, s, first + r, y + r * stride);

@@ -105,9 +105,14 @@ typedef struct {
   const float *image;
   float *outputs;
   uint8_t *workspace, *scratch;
-  uint8_t *witness; // receives an attention's codes: for each window and head, q, k, v and the softmax
-  int thread, threads;
+  uint8_t *witness;  // receives an attention's codes: for each window and head, q, k, v and the softmax
+  struct team *team; // NULL on one thread
+  int thread, threads, step;
 } worker;
+
+// Which of a step's `count` tasks this thread does after `last`. Both start and end with -1.
+int lowvit_next_task(const worker *w, int count, int last);
+#define EACH_TASK(task, w, count) for (int task = -1; (task = lowvit_next_task(w, count, task)) >= 0;)
 
 typedef struct lowvit_kernels {
   const char *name;

@@ -1,9 +1,12 @@
+import gc
+import logging
 import os
 import signal
 import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or each instruction set is tried in a process of its own
 if sys.platform != "win32":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
@@ -15,6 +18,9 @@ import lowvit
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(100_000)  # torch and transformers make each collection slow
+# pytest listens to loggers that do not propagate, and torch then writes out every graph that it traces.
+logging.getLogger("torch.__trace").propagate = True
 
 # lowvit goes on ignoring the signals that a background job starts out ignoring, and tests send them.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -27,11 +27,11 @@ def _from_file(path: Path, into: nn.Module | None) -> nn.Module:
         file = ModelFile.read(path)
         return packed.read_packed(file, into) if file.header["format"] == packed.FORMAT else file.model(into)
     with path.open("rb") as opened:
-        start = opened.read(2)
+        start = opened.read(8)
     # torch.save writes a zip archive or a pickle; an ONNX model starts with its version field.
-    if start == b"PK" or start.startswith(b"\x80"):
+    if start.startswith((b"PK", b"\x80")):
         return read_vvtq(path)
-    if start.startswith(b"\x08"):
+    if start.startswith(b"\x08") and any(start[4:]):  # zeros end the length of a damaged safetensors header
         return OnnxModel(path)
     raise LowvitError(f"{path} is not a model file. Give a run, a checkpoint, an exported file or a model's folder.")
 

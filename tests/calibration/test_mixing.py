@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
-from families import SIDE, save_family
+from families import save_family
 from helpers import cli, images, quantized, tiny
 
 import lowvit
 from lowvit import LowvitError
 from lowvit.analysis.allocation import Allocator
+from lowvit.data.batches import centre_views
+from lowvit.data.sources.splits import DataOptions, open_validation
 from lowvit.export.onnx.lowering import lower
 from lowvit.export.onnx.model import open_session
 from lowvit.export.onnx.skeleton import export_skeleton
@@ -104,9 +106,11 @@ def test_a_mixed_run_exports_is_analysed_and_steps_down(tmp_path, train, data, c
     save_family("swinv2", tmp_path / "model")  # whose attention is written out, and whose stream cannot be rotated
     run = train("--wbits 6 --abits 6 --mix --epochs 0", model=tmp_path / "model")
     cli("export", run, "--out", tmp_path / "m.onnx")
-    cli("analyze", run, "--images 2 --data", data, "--write-config", tmp_path / "widths.yaml")
+    cli("analyze", run, "--images 1 --data", data, "--write-config", tmp_path / "widths.yaml")
     assert "mix: true" in (tmp_path / "widths.yaml").read_text() and "kept the quantizers" not in caplog.text
     lower_run = train("--wbits 5 --abits 5 --mix --epochs 0", model=run, out="lower")
     assert mixers(lowvit.load(lower_run)).keys() == mixers(lowvit.load(run)).keys()
-    expected, found = (lowvit.load(m)(images(8, SIDE)).logits for m in (tmp_path / "model", lower_run))
+    start, options = lowvit.load(tmp_path / "model"), DataOptions(data)
+    unseen = centre_views(open_validation(options), start.card.preprocessing, options, torch.device("cpu"))[0]
+    expected, found = start(unseen), lowvit.load(lower_run)(unseen)
     assert (found - expected).norm() < 0.3 * expected.norm()

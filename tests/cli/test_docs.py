@@ -40,6 +40,7 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
     lowvit.save(tiny(classes=()), "tiny-encoder")
     stand_ins = {"google": model_file, "facebook": "tiny-encoder"}
     for command in commands:
+        command += ["--calib-steps", "3"] * ("thorough" in command)
         run([str(stand_ins.get(word.partition("/")[0], word)) for word in command])
     assert capsys.readouterr().out or page == "docs/python.md"
     monkeypatch.setattr(lowvit, "compile", lambda model: model)  # tested on its own

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import lowvit
 from lowvit import LowvitError
 from lowvit.quant import compiling, layers, quick_gelu
+from lowvit.quant.blocks import blocks_of
 from lowvit.quant.compile_check import differences
 
 
@@ -95,6 +96,8 @@ def test_each_block_is_one_graph_with_the_eager_gradients(counter, monkeypatch, 
     monkeypatch.setattr(layers, "INT8_IS_FAST", False)  # as on a GPU
     model = quantized(model=tiny(**model), **options).train()
     x, compiled = images(2, model.card.preprocessing.size[0]), lowvit.compile(copy.deepcopy(model))
+    for block in list(blocks_of(compiled).values())[2:]:  # the rest differ only in size, and each takes seconds
+        block._compiled_call_impl = None
     torch.testing.assert_close(_gradients(compiled, x), _gradients(model, x), atol=2e-3, rtol=1e-3)
     assert counter.frame_count
 

@@ -11,7 +11,7 @@ from helpers import same, weights
 from torch.nn import functional as F
 
 import lowvit
-from lowvit.calibration import fitting
+from lowvit.calibration import pipeline
 from lowvit.data.crops import Cropper
 from lowvit.models.card import Normalize
 from lowvit.quant.convert import plan_of
@@ -161,8 +161,8 @@ def test_quantizers_follow_their_options(train):
 
 
 def test_calibration_follows_its_options(train, model_file, spy):
-    calibrations, blocks = spy(new_run, "calibrate"), spy(fitting, "reconstruct")
+    calibrations, tunings = spy(new_run, "calibrate"), spy(pipeline, "tune")
     kept = weights(train(QUICK, "--epochs 0 --no-rotate --calib-images 8", out="ranges"))
     assert same({key: kept[key] for key in weights(model_file)}, weights(model_file)) and len(calibrations[0][1]) == 8
     train(W4, "--epochs 0 --calib thorough --calib-steps 9")
-    assert [call[3] for call in blocks] == [9, 9]
+    assert [call[6] for call in tunings] == [2 * 9]

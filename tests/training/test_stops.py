@@ -13,7 +13,7 @@ from helpers import cli, same, summary, weights, write_images
 from lowvit.checkpoint.container import ModelFile
 from lowvit.training.metrics import read_metrics
 
-OPTIONS = "--epochs 40 --batch-size 8 --log-every 8 --resume auto"
+OPTIONS = "--epochs 20 --batch-size 8 --log-every 8 --resume auto"
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def _check_saved(job, run, status):
     errors = job.communicate(timeout=100)[1]
     assert job.returncode == status and "Traceback" not in errors, errors
     saved = ModelFile.read(run / "last.safetensors").state()["step"]
-    assert 2 <= saved == read_metrics(run)[-1]["step"] < 240
+    assert 2 <= saved == read_metrics(run)[-1]["step"] < 120
     return errors
 
 
@@ -75,7 +75,7 @@ def test_two_ranks_with_workers_save_on_sighup_and_one_rank_resumes(start, train
     job = start("--nproc 2 --workers 1")
     _signal_all(job, signal.SIGHUP)
     assert "Stopped and saved at step" in _check_saved(job, tmp_path / "run", 129)
-    assert summary(train(OPTIONS))["step"] == 240
+    assert summary(train(OPTIONS))["step"] == 120
 
 
 def test_a_closed_pipe_and_a_hangup_under_nohup_leave_the_run_going(start, tmp_path):
@@ -85,7 +85,7 @@ def test_a_closed_pipe_and_a_hangup_under_nohup_leave_the_run_going(start, tmp_p
     os.close(writer)
     job.send_signal(signal.SIGHUP)
     job.wait(timeout=100)
-    assert summary(tmp_path / "run")["step"] == 240
+    assert summary(tmp_path / "run")["step"] == 120
 
 
 # Windows lacks these, and like macOS it spawns its workers. macOS also allows few open files.

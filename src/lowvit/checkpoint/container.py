@@ -56,8 +56,9 @@ def _verify(path: Path) -> bool:
 def write_file(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     stored, addresses = {}, set()
     for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
         address = tensor.untyped_storage().data_ptr()  # safetensors refuses tensors that share memory
-        stored[key] = tensor.detach().to("cpu", copy=address in addresses).contiguous()
+        stored[key] = tensor.clone() if address in addresses else tensor
         addresses.add(address)
     text = json.dumps({"crc32": _BLANK.decode()} | header, separators=(",", ":"))
     content = safetensors.torch.save(stored, {HEADER_KEY: text})

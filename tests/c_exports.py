@@ -11,14 +11,18 @@ from filelock import FileLock
 from PIL import Image
 
 from lowvit.export.c.folder import write_folder
+from lowvit.quant.torch_private import HAS_VNNI
 
 SANITIZED = "CFLAGS=-O1 -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
-_STAND_IN = f"FOR_avx512=-mavx2 -mfma -Wno-psabi -isystem {Path(__file__).parent / 'export' / 'simde'}"
+_STAND_IN = [  # for a processor without AVX-512 VNNI
+    f"FOR_avx512=-mavx2 -mfma -Wno-psabi -isystem {Path(__file__).parent / 'export' / 'simde'}",
+    "FOR_lowvit='-D__builtin_cpu_supports(feature)=1'",
+]
 # Each has settings for make, the programs and files that it needs, and how each set of kernels is started.
 BUILDS = {
     "sanitized": (
-        [SANITIZED, _STAND_IN, "FOR_lowvit='-D__builtin_cpu_supports(feature)=1'"],
-        ["/usr/include/simde"],
+        [SANITIZED] if HAS_VNNI else [SANITIZED, *_STAND_IN],
+        [] if HAS_VNNI else ["/usr/include/simde"],
         {name: ["./run", "-k", name] for name in ("plain", "avx2", "avx512-vnni")},
     ),
     "arm": (

@@ -1,7 +1,7 @@
 // The step that multiplies codes by weights. Only one strip of the weights is ever wider than it is stored.
 
 enum { FEW_ROWS = 48 };                             // below which widening weights costs too much beside their products
-enum { CHUNK_BYTES = 256 << 10, CHUNK_ROWS = 288 }; // of codes that stay in the cache while all strips pass
+enum { CHUNK_BYTES = 640 << 10, CHUNK_ROWS = 288 }; // of codes that stay in the cache while all strips pass
 
 // A run of b-bit weights is b blocks of GROUP_BYTES. Their bits lie in fields of 8, 4, 2 and 1, the widest lowest and
 // first, so that no field crosses a byte. Each holds its code plus 2^(b-1).
@@ -100,6 +100,23 @@ static void finish(const worker *w, const linear_step *s, block b) {
     encode_row(values, b.columns, e, codes + row * stride);
 }
 
+// The next strip comes from memory a part at a time, while this one is multiplied.
+INLINE void fetch_weights(const worker *w, size_t start, size_t bytes) {
+  for (size_t at = start; at < start + bytes && at < w->network->weights_bytes; at += CACHE_LINE)
+    PREFETCH(w->weights + at);
+}
+
+// A strip's floats lie far apart, which the processor does not foresee. They arrive while the sums are made.
+INLINE void fetch_target(const worker *w, const linear_step *s, block b) {
+  const int32_t *table = in_weights(w, s->table);
+  const float *target = (const float *)locate(w, s->target) + b.column;
+  for (int row = b.rows.first; row < b.rows.end && s->encode.kind == AS_FLOATS; row++) {
+    const size_t to = most(table ? table[row] : row, 0);
+    for (int i = 0; i < b.columns; i += PANEL)
+      PREFETCH(target + to * s->target.stride + i);
+  }
+}
+
 // A task is one strip of columns for one chunk of rows.
 static void run_linear(const worker *w, const linear_step *s) {
   // A thread keeps its rows from step to step, unless they are too few to repay widening all weights for them.
@@ -121,8 +138,12 @@ static void run_linear(const worker *w, const linear_step *s) {
       widen(w->weights + start[0], start[1] - start[0], panels + i * p.panel_stride, runs);
     }
     const int end = least((int)(tiles * (chunk + 1) / chunks) * TILE_ROWS, s->rows);
-    for (int row = (int)(tiles * chunk / chunks) * TILE_ROWS; row < end; row += BLOCK) {
+    const int first = (int)(tiles * chunk / chunks) * TILE_ROWS, blocks = parts_of(end - first, BLOCK);
+    const size_t next = starts[column / PANEL + count], bytes = next - starts[column / PANEL];
+    for (int i = 0, row = first; i < blocks; i++, row += BLOCK) {
       const block b = {sums, {row, least(row + BLOCK, end)}, column, count * PANEL};
+      fetch_weights(w, next + bytes / blocks * i, bytes / blocks);
+      fetch_target(w, s, b);
       multiply(&p, codes + (size_t)row * p.code_stride, panels, sums, b.rows.end - row, count);
       finish(w, s, b);
     }

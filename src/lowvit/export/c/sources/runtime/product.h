@@ -9,8 +9,10 @@
 
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #else
 #define INLINE static inline
+#define PREFETCH(address) (void)(address)
 #endif
 
 // For loops whose count is constant once inlined. Given a number, Clang would unroll them before it knows that count.

@@ -1,7 +1,8 @@
 // The step that multiplies codes by weights. Only one strip of the weights is ever wider than it is stored.
 
-enum { FEW_ROWS = 48 };                             // below which widening weights costs too much beside their products
-enum { CHUNK_BYTES = 640 << 10, CHUNK_ROWS = 288 }; // of codes that stay in the cache while all strips pass
+enum { FEW_ROWS = 48 }; // below which widening weights costs too much beside their products
+// Of codes that stay in the cache while all strips pass. Processors with the widest vectors have the largest caches.
+enum { CHUNK_BYTES = (LANES < 16 ? 256 : 640) << 10, CHUNK_ROWS = 288 };
 
 // A run of b-bit weights is b blocks of GROUP_BYTES. Their bits lie in fields of 8, 4, 2 and 1, the widest lowest and
 // first, so that no field crosses a byte. Each holds its code plus 2^(b-1).

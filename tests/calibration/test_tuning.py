@@ -43,6 +43,14 @@ def test_training_that_does_harm_is_undone(monkeypatch, caplog):
     assert same(model.state_dict(), start) and "was undone" in caplog.text
 
 
+def test_training_is_never_judged_on_pixels_that_a_calibration_saw(monkeypatch):
+    x, judged, real = images(100, 128), [], tuning._Tuner.errors
+    monkeypatch.setattr(tuning._Tuner, "errors", lambda tuner, views: judged.append(views) or real(tuner, views))
+    reference = tiny(side=128, patch_size=32)
+    train_weights(quantized(model=copy.deepcopy(reference), rotate=False), reference, x, steps=1)
+    assert not any(view.equal(image) for view in torch.cat(judged) for image in x)
+
+
 def test_frozen_weights_stay_as_they_are():
     model = quantized(2, 4, rotate=False)
     frozen = copy.deepcopy(model.blocks[0].requires_grad_(False).state_dict())

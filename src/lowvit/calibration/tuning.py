@@ -129,7 +129,8 @@ def tune(
 ) -> None:
     """Train on random views of most of ``images``. Unless the rest come closer to float, it is undone."""
     images, held_out = hold_out(images, seed)
-    checked = held_out.split(batch)
+    # An earlier calibration may have been fitted to these very pixels, and then any change would seem a loss.
+    checked = random_views(held_out, len(held_out), [seed, 0, 1]).split(batch)
     tuner, start = _Tuner(model, reference, blocks, task), {k: v.clone() for k, v in model.state_dict().items()}
     units = torch.cat([tuner.errors(chunk) for chunk in checked]).mean(0).clamp_min(1e-20)
     tuner.centre_weights()
@@ -149,7 +150,7 @@ def tune(
     shares = torch.cat([tuner.errors(chunk) for chunk in checked]).mean(0) / units
     if shares[0] < 1:
         log.warning("Training the weights took %.0f%% off the outputs' error.", 100 * (1 - shares[0].item()))
-        restore_confidence(model, reference, checked, task)
+        restore_confidence(model, reference, held_out.split(batch), task)
     else:
         log.warning("Training the weights brought the outputs no closer to float, so it was undone.")
         model.load_state_dict(start)

@@ -9,6 +9,7 @@ typedef struct {
   int8_t *key_panels, *value_panels;
   float *key_shifts, *means, *biases, *logits;
   const float *mask;
+  const float *next_q, *next_k, *next_v; // of the head or window after this one
   int32_t *sums;
 } head;
 
@@ -134,6 +135,18 @@ INLINE float encode_weights(const float *weights, int keys, float factor, float 
   return sums ? sum_of_lanes(from_integers(total & 0x3fffff)) : 0;
 }
 
+// A head's floats lie far apart. Those that are needed next come from memory a row at a time, during the softmax.
+INLINE void fetch_row(const head *h, size_t row, const float *target) {
+  const attention_step *s = h->s;
+  const size_t key = least((int)row, s->keys - 1);
+  for (int i = 0; i < s->features; i += PANEL) {
+    PREFETCH(target + i);
+    PREFETCH(h->next_q + row * s->q.stride + i);
+    PREFETCH(h->next_k + key * s->k.stride + i);
+    PREFETCH(h->next_v + key * s->v.stride + i);
+  }
+}
+
 static void attend(const head *h, const float *q, int first, int count, float *target) {
   const attention_step *s = h->s;
   const int keys = h->keys, features = s->features;
@@ -146,6 +159,7 @@ static void attend(const head *h, const float *q, int first, int count, float *t
   float peaks[QUERY_BATCH], shares[QUERY_BATCH], code_sums[QUERY_BATCH];
   for (int r = 0, at = first * keys; r < count; r++, at += keys) {
     const float *mask = h->mask ? h->mask + at : NULL;
+    fetch_row(h, first + r, target + r * s->target.stride);
     peaks[r] = s->biases ? logits_of(h, r, h->biases + at, mask) : logits_of(h, r, NULL, NULL);
   }
   for (int r = 0; r < count; r += ABREAST)
@@ -219,6 +233,10 @@ static void run_attention(const worker *w, const attention_step *s) {
       const int mask = mask_index ? mask_index[window] : -1;
       h.mask = mask < 0 ? NULL : (const float *)in_weights(w, s->masks) + mask * s->queries * h.keys;
       h.witness = w->witness ? w->witness + (window * s->heads + index) * witnessed : NULL;
+      const int next = (task / parts + 1) % (s->heads * s->windows), next_column = next / s->windows * s->features;
+      h.next_q = part_of(w, s->q, next % s->windows * s->queries, next_column);
+      h.next_k = part_of(w, s->k, next % s->windows * s->keys, next_column);
+      h.next_v = part_of(w, s->v, next % s->windows * s->keys, next_column);
       prepare_keys(&h, part_of(w, s->k, window * s->keys, column));
       prepare_values(&h, part_of(w, s->v, window * s->keys, column));
     }

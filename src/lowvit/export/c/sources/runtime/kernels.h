@@ -26,6 +26,8 @@ static void multiply(const product *p, const uint8_t *codes, const int8_t *panel
   int i = 0;
   for (; TILE_PANELS > 1 && i + TILE_PANELS <= panels; i += TILE_PANELS)
     tiles(p, codes, panel + i * p->panel_stride, sums + i * PANEL, rows, TILE_PANELS);
+  for (; TILE_PANELS > 2 && i + 2 <= panels; i += 2)
+    tiles(p, codes, panel + i * p->panel_stride, sums + i * PANEL, rows, 2);
   for (; i < panels; i++)
     tiles(p, codes, panel + i * p->panel_stride, sums + i * PANEL, rows, 1);
 }

@@ -113,10 +113,11 @@ static void mix(const float *x, const float *scale, const float *shift, int widt
 // The spare elements repeat a real one.
 INLINE grid grid_of_token(const encoding *e, const float *x, int width) {
   floats lowest[2] = {load(x), load(x)}, highest[2] = {load(x), load(x)};
-  for (int at = 0; at < width; at += PANEL) {
-    UNROLLED for (int i = 0; i < PER_PANEL; i++) {
-      lowest[i % 2] = smaller(lowest[i % 2], load(x + at + i * LANES));
-      highest[i % 2] = larger(highest[i % 2], load(x + at + i * LANES));
+  const int whole = padded(width, PANEL), half = padded(whole / 2, LANES); // the halves may overlap
+  for (int at = 0; at < half; at += LANES) {
+    UNROLLED for (int i = 0; i < 2; i++) {
+      lowest[i] = smaller(lowest[i], load(x + at + i * (whole - half)));
+      highest[i] = larger(highest[i], load(x + at + i * (whole - half)));
     }
   }
   float low = -largest_lane(-smaller(lowest[0], lowest[1])), high = largest_lane(larger(highest[0], highest[1]));

@@ -43,12 +43,11 @@ def test_training_that_does_harm_is_undone(monkeypatch, caplog):
     assert same(model.state_dict(), start) and "was undone" in caplog.text
 
 
-def test_training_is_never_judged_on_pixels_that_a_calibration_saw(monkeypatch):
-    x, judged, real = images(100, 128), [], tuning._Tuner.errors
-    monkeypatch.setattr(tuning._Tuner, "errors", lambda tuner, views: judged.append(views) or real(tuner, views))
-    reference = tiny(side=128, patch_size=32)
-    train_weights(quantized(model=copy.deepcopy(reference), rotate=False), reference, x, steps=1)
-    assert not any(view.equal(image) for view in torch.cat(judged) for image in x)
+def test_training_is_judged_on_whole_images_that_no_calibration_saw(monkeypatch):
+    x, seen, real = images(100), [], tuning._Tuner.errors
+    monkeypatch.setattr(tuning._Tuner, "errors", lambda tuner, views: seen.append(views) or real(tuner, views))
+    train_weights(quantized(rotate=False), tiny(), x, steps=1)
+    assert seen[0].equal(x[90:].flip(-1)) and seen[-1].equal(seen[0])
 
 
 def test_frozen_weights_stay_as_they_are():

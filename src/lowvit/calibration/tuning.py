@@ -16,7 +16,7 @@ from tqdm import tqdm
 from lowvit import devices
 from lowvit.calibration.confidence import restore_confidence
 from lowvit.calibration.store import BlockStore
-from lowvit.calibration.views import hold_out, random_views
+from lowvit.calibration.views import hold_out, mirrored, random_views
 from lowvit.console import bar, log
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
@@ -27,6 +27,7 @@ from lowvit.tasks.task import Task
 
 _STORED_AS = "tuning.state"
 _SAVES = 10
+_JUDGED = 32  # images, where there are too few to hold any out
 _WARM_UP = 10  # steps
 # Each rate is this over the root of the number of steps, so a parameter whose gradient is noise ends as near its start
 # in a long run as in a short one. A weight then stays within half a step, and only a steady gradient changes its code.
@@ -128,9 +129,9 @@ def tune(
     store: BlockStore | None = None,
 ) -> None:
     """Train on random views of most of ``images``. Unless the rest come closer to float, it is undone."""
-    images, held_out = hold_out(images, seed)
-    # An earlier calibration may have been fitted to these very pixels, and then any change would seem a loss.
-    checked = random_views(held_out, len(held_out), [seed, 0, 1]).split(batch)
+    fitted, held_out = hold_out(images, seed)
+    # Crops are softer than the images that the model will see. Unchanged images may be what calibration was fitted to.
+    checked = mirrored(images[len(fitted) :] if len(fitted) < len(images) else images[:_JUDGED]).split(batch)
     tuner, start = _Tuner(model, reference, blocks, task), {k: v.clone() for k, v in model.state_dict().items()}
     units = torch.cat([tuner.errors(chunk) for chunk in checked]).mean(0).clamp_min(1e-20)
     tuner.centre_weights()
@@ -140,7 +141,7 @@ def tune(
         for step in range(done, steps):
             share = min((step + 1) / _WARM_UP, 1) * (1 + math.cos(math.pi * step / steps)) / 2 / steps**0.5
             began = time.perf_counter()
-            tuner.step(random_views(images, batch, [seed, step + 1]), units, share)
+            tuner.step(random_views(fitted, batch, [seed, step + 1]), units, share)
             progress.update()
             if step == done + 1:  # the first is slower
                 left = tqdm.format_interval((time.perf_counter() - began) * (steps - step))

@@ -25,6 +25,10 @@ def random_views(images: Tensor, count: int, seed: list[int]) -> Tensor:
     return torch.cat(views)
 
 
+def mirrored(images: Tensor) -> Tensor:
+    return images.flip(-1) if images.ndim == 4 else images
+
+
 def hold_out(images: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """The images to fit to, and views to judge that fit by: of the last tenth, or of all if there are too few."""
     held = len(images) // _HELD_OUT

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from lowvit import devices
 from lowvit.calibration.confidence import restore_confidence
 from lowvit.calibration.store import BlockStore
-from lowvit.calibration.views import hold_out, mirrored, random_views
+from lowvit.calibration.views import hold_out, mirrored_held_out, random_views
 from lowvit.console import bar, log
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
@@ -27,7 +27,6 @@ from lowvit.tasks.task import Task
 
 _STORED_AS = "tuning.state"
 _SAVES = 10
-_JUDGED = 32  # images, where there are too few to hold any out
 _WARM_UP = 10  # steps
 # Each rate is this over the root of the number of steps, so a parameter whose gradient is noise ends as near its start
 # in a long run as in a short one. A weight then stays within half a step, and only a steady gradient changes its code.
@@ -130,8 +129,7 @@ def tune(
 ) -> None:
     """Train on random views of most of ``images``. Unless the rest come closer to float, it is undone."""
     fitted, held_out = hold_out(images, seed)
-    # Crops are softer than the images that the model will see. Unchanged images may be what calibration was fitted to.
-    checked = mirrored(images[len(fitted) :] if len(fitted) < len(images) else images[:_JUDGED]).split(batch)
+    checked = mirrored_held_out(images).split(batch)
     tuner, start = _Tuner(model, reference, blocks, task), {k: v.clone() for k, v in model.state_dict().items()}
     units = torch.cat([tuner.errors(chunk) for chunk in checked]).mean(0).clamp_min(1e-20)
     tuner.centre_weights()

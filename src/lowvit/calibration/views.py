@@ -25,13 +25,19 @@ def random_views(images: Tensor, count: int, seed: list[int]) -> Tensor:
     return torch.cat(views)
 
 
-def mirrored(images: Tensor) -> Tensor:
-    return images.flip(-1) if images.ndim == 4 else images
+def _held_count(images: Tensor) -> int:
+    held = len(images) // _HELD_OUT
+    return held if held >= _LEAST_HELD else 0
 
 
 def hold_out(images: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """The images to fit to, and views to judge that fit by: of the last tenth, or of all if there are too few."""
-    held = len(images) // _HELD_OUT
-    if held < _LEAST_HELD:
+    if not (held := _held_count(images)):
         return images, random_views(images, _JUDGED, [seed, 0])
     return images[:-held], torch.cat([images[-held:], random_views(images[-held:], held, [seed, 0])])
+
+
+def mirrored_held_out(images: Tensor) -> Tensor:
+    """Crops are softer than what a model will see, and an earlier calibration may be fitted to the unchanged images."""
+    whole = images[-held:] if (held := _held_count(images)) else images[:_JUDGED]
+    return whole.flip(-1) if whole.ndim == 4 else whole

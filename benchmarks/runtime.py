@@ -16,7 +16,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-os.environ.update(CI="true", NNCF_CI="1")  # which turn their telemetry off
+os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")  # which turn their telemetry off
 
 import nncf
 import onnxruntime as ort
@@ -32,14 +32,14 @@ from lowvit.models.build import build
 from lowvit.models.describing import probe
 
 
-def quantized(name, kept):
+def quantized(name, kept, **options):
     if Path(name).exists():
         return lowvit.load(name)
     if not kept.exists():
         architecture, *widths = name.split(":")
         torch.manual_seed(0)
         model = lowvit.load(architecture, pretrained=False)
-        lowvit.save(lowvit.quantize(model, *map(int, widths), calibration=probe(model.card, 4)), kept)
+        lowvit.save(lowvit.quantize(model, *map(int, widths), calibration=probe(model.card, 4), **options), kept)
     return lowvit.load(kept)
 
 
@@ -54,15 +54,23 @@ def write_peers(card, folder):
     ov.save_model(graph, folder / "nncf.xml", compress_to_fp16=False)
 
 
+def folder_for(name, cache):
+    return cache / re.sub(r"\W", "-", name)
+
+
+def peers_of(card, cache):
+    folder = cache / hashlib.sha256(repr(card).encode()).hexdigest()[:12]
+    if not (folder / "nncf.xml").exists():
+        write_peers(card, folder)
+    return folder
+
+
 def prepare(name, cache):
     """The folders of the C export and of its peers."""
-    own = cache / re.sub(r"\W", "-", name)
+    own = folder_for(name, cache)
     model = quantized(name, own.with_suffix(".safetensors"))
-    peers = cache / hashlib.sha256(repr(model.card).encode()).hexdigest()[:12]
     write_folder(model, model.card, own)
-    if not (peers / "nncf.xml").exists():
-        write_peers(model.card, peers)
-    return own, peers
+    return own, peers_of(model.card, cache)
 
 
 def in_onnx_runtime(path, image, threads):

@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -6,6 +7,7 @@ import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or each instruction set is tried in a process of its own
 if sys.platform != "win32":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -13,12 +15,15 @@ if sys.platform != "win32":
 import hypothesis
 import pytest
 from helpers import cli, tiny, write_images
+from runtimes import traced_once  # noqa: F401
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import lowvit
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)  # torch and transformers make each collection slow
+ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))  # a second for each export
 # pytest listens to loggers that do not propagate, and torch then writes out every graph that it traces.
 logging.getLogger("torch.__trace").propagate = True
 

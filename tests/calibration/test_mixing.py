@@ -12,7 +12,7 @@ from lowvit import LowvitError
 from lowvit.analysis.allocation import Allocator
 from lowvit.data.batches import centre_views
 from lowvit.data.sources.splits import DataOptions, open_validation
-from lowvit.export.onnx.lowering import lower
+from lowvit.export.onnx.integer import IntegerLowering
 from lowvit.export.onnx.model import open_session
 from lowvit.export.onnx.skeleton import export_skeleton
 from lowvit.quant.attention import QAttention, QWrittenAttention
@@ -31,7 +31,8 @@ def test_mixers_go_where_no_rotation_reaches_and_keep_the_float_outputs(rotate, 
     model, expected = quantized(mix=True, rotate=rotate), tiny()(images())
     assert len(mixers(model)) == count and mixers(model).keys() >= SECOND
     set_enabled(model, False)
-    float_graph = lower(export_skeleton(model, images(2)), model, quantized=False).proto.SerializeToString()
+    lowering = IntegerLowering(export_skeleton(model, images(2), 21), model, quantized=False)
+    float_graph = lowering.lowered().proto.SerializeToString()
     in_onnx = torch.from_numpy(open_session(float_graph).run(None, {"images": images().numpy()})[0])
     for found in model(images()), without_quantizers(model)(images()), in_onnx:
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -9,17 +9,15 @@ import torch
 from helpers import images, quantized, tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from runtimes import as_if_trained, in_openvino, most_agree
 from safetensors import safe_open
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.export import exporters as export
 from lowvit.export.onnx.builder import Builder, may_saturate
-from lowvit.export.onnx.check import INTEGER_KERNELS, check_layers, optimised_operators
-from lowvit.export.onnx.lowering import lower
-from lowvit.export.onnx.skeleton import export_skeleton
+from lowvit.export.onnx.check import INTEGER_KERNELS, optimised_operators
+from lowvit.export.onnx.writing import oldest_runtimes
 from lowvit.export.packed import pack, unpack
-from lowvit.quant.bitops import learned_widths
 
 OPTIONS = [
     {},
@@ -27,7 +25,7 @@ OPTIONS = [
     {"wbits": 2, "abits": 2, "weight_steps": "tensor", "attention_steps": "tensor", "softmax": "plain"},
     {"wbits": 8, "abits": 8, "offsets": "all"},
     {"wbits": 1, "abits": 1},
-    {"override": ["*.k=a6"], "offsets": "all"},
+    {"override": ["*.k=a6"], "offsets": "all", "attention_steps": "tensor"},
     {"input_steps": "token", "override": ["blocks.1.*=w8a8"]},
     {"input_steps": "token", "wbits": None},
     {"input_steps": "token", "learn_widths": "layer"},
@@ -39,15 +37,6 @@ OPTIONS = [
     {"act_unsigned": True, "offsets": "inputs", "weight_steps": "head"},
     {"exclude": ["blocks.0.attn", "*.v"], "override": ["*.fc1=w6a7"]},
 ]
-
-
-def _model(options):
-    model = quantized(**options)
-    for parameter in model.parameters():  # as after training
-        parameter.data += torch.randn_like(parameter) * 0.01
-    for width in learned_widths(model):
-        width.data = torch.randint_like(width, 2, 9)
-    return model
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=5), st.integers(1, 11))
@@ -64,7 +53,7 @@ def test_packing_round_trips_at_its_true_width(widths, columns):
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("packed", [False, True])
 def test_files_give_the_same_logits(tmp_path, options, packed):
-    model = _model(options)
+    model = as_if_trained(options)
     lowvit.save(model, tmp_path / "model", packed=packed)
     loaded = lowvit.load(tmp_path / "model")
     torch.testing.assert_close(loaded(images()), model(images()), atol=1e-6, rtol=0)
@@ -83,31 +72,30 @@ def test_a_packed_weight_reads_as_the_docs_say(tmp_path):
     np.testing.assert_allclose(codes * step[:, None], layer.weight_quantizer(layer.weight).detach(), rtol=1e-6)
 
 
-@pytest.fixture(scope="module")
-def skeleton():
-    return export_skeleton(quantized(), images(2))
-
-
 @pytest.mark.parametrize("options", OPTIONS)
-def test_every_option_lowers_to_checked_integer_kernels(options):
-    model = _model(options)
-    lowered = lower(export_skeleton(model, images(2)), model)
-    onnx.checker.check_model(lowered.proto, full_check=True)
-    check_layers(model, lowered, images(5))
-    operators = optimised_operators(lowered.proto.SerializeToString())
+def test_every_option_exports_to_integer_kernels_and_loads_in_openvino(tmp_path, traced_once, caplog, options):
+    model, path = as_if_trained(options), tmp_path / "m.onnx"
+    lowvit.export_onnx(model, path)
+    onnx.checker.check_model(proto := onnx.load(path), full_check=True)
+    operators = optimised_operators(path.read_bytes())
     # Of 14 products, those with a float operand cannot be integer.
     excluded = {0: 0, 1: 1, 2: 5}[len(options.get("exclude", ()))]
     expected = 0 if options.get("abits", 4) is None else 4 if None in options.values() else 14 - excluded
-    assert sum(operators[kernel] for kernel in INTEGER_KERNELS) == expected == 14 - lowered.float_products
-    assert {node.domain for node in lowered.proto.graph.node} == {""}
+    assert sum(operators[kernel] for kernel in INTEGER_KERNELS) == expected
+    assert (f"{14 - expected} products have a float operand" in caplog.text) == (expected < 14)
+    assert {node.domain for node in proto.graph.node} == {""}
+    if "OpenVINO cannot" not in oldest_runtimes("onnx", proto):
+        assert most_agree(in_openvino(path, images(9)), model(images(9)))
+    else:
+        assert options.get("wbits", 4) <= 2 or "learn_widths" in options
 
 
 @pytest.mark.parametrize(
     "model",
     [
-        {"architecture": "swin_tiny_patch4_window7_224"},
+        {"architecture": "swin_tiny_patch4_window7_224", "depths": (1, 1)},
         {"architecture": "sret_t", "side": 32, "width": 8},
-        {"architecture": "deit_tiny_distilled_patch16_224"},
+        {"architecture": "deit_tiny_distilled_patch16_224", "depth": 1},
     ],
 )
 def test_other_architectures_export(tmp_path, shallow_sret, model):
@@ -143,7 +131,7 @@ def test_convolutions_of_every_shape_export(tmp_path):
 @pytest.mark.parametrize(
     ("bits", "kind"), [(4, onnx.TensorProto.INT4), (3, onnx.TensorProto.INT4), (2, onnx.TensorProto.INT2)]
 )
-def test_stock_onnxruntime_runs_narrow_weights_at_any_batch_size(tmp_path, bits, kind):
+def test_stock_onnxruntime_runs_narrow_weights_at_any_batch_size(tmp_path, traced_once, bits, kind):
     lowvit.export_onnx(quantized(bits, bits), tmp_path / "m.onnx")
     assert Counter(tensor.data_type for tensor in onnx.load(tmp_path / "m.onnx").graph.initializer)[kind] == 8
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
@@ -152,9 +140,10 @@ def test_stock_onnxruntime_runs_narrow_weights_at_any_batch_size(tmp_path, bits,
     assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
 
 
-def test_full_range_products_avoid_the_kernel_that_saturates(skeleton):
+def test_full_range_products_avoid_the_kernel_that_saturates(tmp_path, traced_once):
     assert may_saturate(255, 127) and not may_saturate(255, 64) and not may_saturate(15, 128)
-    proto = onnx.shape_inference.infer_shapes(lower(skeleton, quantized(8, 8)).proto)
+    lowvit.export_onnx(quantized(8, 8), tmp_path / "m.onnx")
+    proto = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "m.onnx"))
     types = {value.name: value.type.tensor_type.elem_type for value in proto.graph.value_info}
     assert {types[n.input[1]] for n in proto.graph.node if n.op_type == "MatMulInteger"} == {onnx.TensorProto.UINT8}
 
@@ -163,10 +152,9 @@ def test_full_range_products_avoid_the_kernel_that_saturates(skeleton):
     ("dropped", "message"),
     [("Clip", "out of range"), ("Sub", "codes of"), ("Div", "codes of")],
 )
-def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, skeleton, dropped, message):
+def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, traced_once, dropped, message):
     real = Builder.__call__
     monkeypatch.setattr(Builder, "__call__", lambda g, op, *x, **k: x[0] if op == dropped else real(g, op, *x, **k))
-    monkeypatch.setattr(export, "export_skeleton", lambda *_: skeleton)
     (tmp_path / "m.onnx").write_text("earlier")
     with pytest.raises(LowvitError, match=message):
         lowvit.export_onnx(quantized(), tmp_path / "m.onnx")

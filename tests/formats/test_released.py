@@ -79,6 +79,13 @@ def test_edited_and_transformers_models_of_version_2_give_their_outputs(name):
     )
 
 
+@pytest.mark.parametrize("name", ["qdq.onnx", "qonnx.onnx"])
+def test_the_static_onnx_formats_give_their_logits(name):
+    model, expected = lowvit.load(V2 / "static" / name), load_file(V2 / "static/expected.safetensors")[name]
+    torch.testing.assert_close(model(images(4, 8)), expected, atol=1e-3, rtol=0)
+    assert model.card.classes == ("blue", "green", "red")
+
+
 def test_a_run_and_a_store_of_version_2_go_on_without_an_image(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V2, tmp_path / "moved"))
     shutil.copytree(V1 / "images", "images")

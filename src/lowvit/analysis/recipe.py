@@ -26,6 +26,7 @@ def _layout(plan: Plan) -> dict[str, Any]:
 def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.Module) -> dict[str, Any]:
     """Those of a run's ``stored`` options that shape and calibrate its quantizers, where they are not the default."""
     given = {name: stored[name] for name in ("wbits", "abits", *_LAYOUT)}
+    given["target"] = stored.get("target")  # which version 1 lacks
     if any(quantizer.spec.by_token for quantizer in quantizers(model).values()):
         given["input_steps"] = "token"  # auto might choose otherwise at other widths
     quant = QuantOptions(**given, override=tuple(stored["override"]), exclude=tuple(stored["exclude"]))

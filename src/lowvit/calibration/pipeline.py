@@ -89,6 +89,10 @@ def _mixed_layers(
     model: nn.Module, structure: Structure, plan: Plan, quant: QuantOptions, options: CalibrationOptions
 ) -> list[str]:
     layers = layers_to_mix(model, structure, plan, options.rotate)
+    if quant.target == "qonnx":
+        if options.mix:
+            raise LowvitError("--target qonnx cannot hold --mix. Give only one of them.")
+        return []
     if options.mix is not None:
         return layers if options.mix else []
     # Learned widths keep to a budget of BitOps, of which mixers would take a large part.
@@ -146,7 +150,7 @@ def calibrate(
     plan = plan_for(trials.model, structure, quant, may_gain_bases=options.rotate and not keeps_basis)
     mixed = _mixed_layers(trials.model, structure, plan, quant, options)
     mixes_low_bits = bool(mixed) and (quant.abits or 8) <= _LOW
-    if quant.input_steps == "auto" and quant.abits:
+    if quant.input_steps == "auto" and quant.abits and not quant.target:
         if mixes_low_bits:
             quant = replace(quant, input_steps="token")
         elif has_outlier_tokens(trials.model, torch.cat(chunks[:2])[:8], plan):

@@ -17,6 +17,7 @@ from lowvit.quant.layers import LayerPlan, quantized_layers
 from lowvit.quant.mixing import Mixing
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import MAX_BITS, Spec
+from lowvit.quant.targets import exceeds_int8, misfits
 
 
 class _Planner:
@@ -46,11 +47,14 @@ class _Planner:
     def widths(self, bits: int, product: Product, parts: int, heads: int) -> int:
         if self.options.learn_widths == "none" or not product.in_block or bits == 1:
             return 0
+        if self.options.target == "qonnx":
+            return 1
         return parts * (heads if self.options.learn_widths == "head" else 1)
 
     def activation(self, bits: int, operand: str, product: Product, heads: int = 1, padded: bool = False) -> Spec:
         options = self.options
-        offsets = options.offsets if options.offsets != "auto" else "gelu" if bits >= 4 else "all"
+        widest = "inputs" if options.target else "all"
+        offsets = options.offsets if options.offsets != "auto" else "gelu" if bits >= 4 else widest
         one_sided = operand == "softmax" or product.follows in ("relu", "activation")
         if operand == "softmax" or padded:  # zero must stay exact for masked keys and for padding
             offset = False
@@ -65,21 +69,24 @@ class _Planner:
         else:
             signed = not (one_sided or (options.act_unsigned and product.in_block))
         groups = heads if options.attention_steps == "head" else 1
-        return Spec(bits, signed, offset, groups, self.widths(bits, product, 1, heads))
+        spec = Spec(bits, signed, offset, groups, self.widths(bits, product, 1, heads))
+        if options.target == "qdq" and exceeds_int8(spec):  # an offset can move signed codes to the same values
+            return replace(spec, signed=True) if offset else replace(spec, bits=bits - 1)
+        return spec
 
     def attention(self, name: str, product: Product, centres: bool) -> LayerPlan:
         assert product.attention
         alias = f"{product.module}.products".lstrip(".") * product.attention.written_out
         widths = {operand: self.bits(name, operand, product.in_block, alias) for operand in QAttention.OPERANDS}
         specs = {op: self.activation(bits, op, product, product.attention.heads) for op, bits in widths.items() if bits}
-        peak = self.options.softmax == "peak" and "softmax" in specs
+        peak = self.options.softmax == "peak" and "softmax" in specs and self.options.target != "qonnx"
         written_out, centred = product.attention.written_out, centres and not specs.keys().isdisjoint(("v", "softmax"))
         return LayerPlan("attention", product.macs, specs, peak=peak, written_out=written_out, centred=centred)
 
     def _by_token(self, product: Product) -> bool:
         """Without a norm before it, a layer's tokens differ widely in size."""
         if product.role == "basis":
-            return product.follows != "norm"
+            return product.follows != "norm" and not self.options.target
         uneven = product.role == "projection" or (product.role == "mlp" and product.follows in ("relu", "activation"))
         return uneven and self.options.input_steps == "token"
 
@@ -146,6 +153,8 @@ def plan_for(
         raise LowvitError(
             f"The pattern {pattern!r} matches no layer.{suggestion(pattern, plan)} Layers have names like {some(plan)}."
         )
+    if options.target and (reasons := misfits(plan, options.target)):
+        raise LowvitError(f"--target {options.target} cannot hold {reasons}. Change that option, or drop --target.")
     return plan
 
 

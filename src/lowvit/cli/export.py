@@ -20,7 +20,10 @@ def _exporter(name: str | None, out: Path) -> Exporter:
         return EXPORTERS[name]
     allowed = [EXPORTERS[name]] if name else [exporter for exporter in EXPORTERS.values() if exporter.suffix]
     if out.is_dir() or not (fitting := [exporter for exporter in allowed if exporter.suffix == out.suffix.lower()]):
-        suffixes, other = " or ".join(e.suffix for e in allowed), "" if name else ", or a folder with --format c"
+        suffixes, other = (
+            " or ".join(dict.fromkeys(e.suffix for e in allowed)),
+            "" if name else ", or a folder with --format c",
+        )
         raise LowvitError(f"--out {out} must be a file that ends in {suffixes}{other}.")
     return fitting[0]
 
@@ -42,6 +45,7 @@ def command(
     *,
     out: Annotated[Path, OUTPUT],
     format: Annotated[str | None, OUTPUT] = None,
+    batch_size: Annotated[int | None, OUTPUT] = None,
     config: Config = None,
 ) -> None:
     """Write an ONNX model, a packed file or a folder of C. It is checked against the model before it replaces any file.
@@ -51,20 +55,22 @@ def command(
     Args:
         model: A run, whose best checkpoint is taken, or any other MODEL.
         out: A file ending in .onnx or .safetensors, or a folder for C.
-        format: onnx, packed or c. Default: what --out ends in.
+        format: onnx, qdq (for OpenVINO, TensorRT and NPUs), qonnx (for FPGAs), packed or c. Default: onnx or packed,
+            by what --out ends in.
+        batch_size: Fix the batch size of an ONNX file. Default: any size, or 1 for qonnx.
     """
     exporter = _exporter(format, out)
+    if batch_size is not None and not exporter.takes_batch_size:
+        raise LowvitError(f"--batch-size does nothing for {exporter.description}. Leave it out.")
     _check_out(out, model, exporter)
     loaded = load_torch_model(model)
     if not plan_of(loaded) and exporter.suffix:
         log.warning("%s is not quantized, so the file holds a float model.", model)
-    result = exporter.write(loaded, card_of(loaded), out)
+    result = exporter.write(loaded, card_of(loaded), out, **({} if batch_size is None else {"batch_size": batch_size}))
     rows = [("float", result.float_bytes, result.float_seconds), (out, result.bytes, result.seconds)]
-    columns = ["Model", "MB", f"ms an image, in {exporter.runtime}"]
-    print_table(
-        columns,
-        [
-            (name, f"{size / 1e6:.2f}", "" if seconds is None else f"{1e3 * seconds:.2f}")
-            for name, size, seconds in rows
-        ],
-    )
+    columns = ["Model", "MB", f"ms an image, in {result.runtime or exporter.runtime}"]
+    cells = [(name, f"{size / 1e6:.2f}", f"{1e3 * seconds:.2f}" if seconds else "") for name, size, seconds in rows]
+    shown = len(columns) - (result.seconds is None)
+    print_table(columns[:shown], [row[:shown] for row in cells])
+    if result.opens_in:
+        print(f"The oldest runtime known to take it: {result.opens_in}.")

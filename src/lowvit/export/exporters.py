@@ -5,8 +5,9 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import onnx
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import files
-from lowvit.checkpoint.container import ModelFile, write_checkpoint
+from lowvit.checkpoint.container import VERSION, ModelFile, write_checkpoint
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.export import packed as packed_file
@@ -23,9 +24,9 @@ from lowvit.export.c import model as c_model
 from lowvit.export.c.folder import write_folder
 from lowvit.export.exported import failed
 from lowvit.export.onnx import model as onnx_model
-from lowvit.export.onnx.check import check_kernels, check_layers
-from lowvit.export.onnx.lowering import lower
-from lowvit.export.onnx.skeleton import Skeleton, export_skeleton
+from lowvit.export.onnx import openvino
+from lowvit.export.onnx.integer import IntegerLowering
+from lowvit.export.onnx.writing import DIALECTS, oldest_runtimes, write_checked
 from lowvit.models.build import build
 from lowvit.models.card import Card
 from lowvit.models.describing import current_card, probe, same_outputs, sized
@@ -43,6 +44,8 @@ class Comparison:
     float_bytes: int
     seconds: float | None = None  # for one image, if the file can be run here
     float_seconds: float | None = None
+    opens_in: str = ""  # the oldest runtimes that do
+    runtime: str = ""  # that it was timed in, if not its exporter's
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,9 @@ class Exporter:
     runtime: str  # that the comparison is timed in
     description: str
     mark: bytes  # a regex that finds any earlier file of this kind, and no other
-    write: Callable[[nn.Module, Card, Path], Comparison]
+    write: Callable[..., Comparison]  # takes the model, its card and the path
     marked: str = ""  # in a folder, the file that bears the mark
+    takes_batch_size: bool = False  # as a keyword of write
 
 
 def _on_cpu(model: nn.Module) -> nn.Module:
@@ -101,27 +105,18 @@ def save(model: nn.Module, path: str | os.PathLike, *, packed: bool = False) -> 
         write_checkpoint(Path(path), model, current_card(model))
 
 
-def _write_checked_onnx(model: nn.Module, card: Card | None, path: Path, example: Tensor) -> Skeleton:
-    """Returns the skeleton, from which the float graph can be made too."""
-    images = example.detach().cpu()[torch.arange(3) % len(example)]
-    with evaluating(model), torch.autocast("cpu", enabled=False):
-        skeleton = export_skeleton(model, images[:2])
-        lowered = lower(skeleton, model)
-        onnx.helper.set_model_props(lowered.proto, onnx_model.metadata(card))
-        check_layers(model, lowered, images)  # at another batch size than was traced
-    check_kernels(lowered)
-    if lowered.float_products:
-        log.warning("%d products have a float operand, and so run in float.", lowered.float_products)
-    log.info("%d products run on integer kernels.", lowered.integer_products)
-    with files.atomic(path) as scratch:
-        scratch.write_bytes(lowered.proto.SerializeToString())
-    return skeleton
-
-
-def export_onnx(model: nn.Module, path: str | os.PathLike, *, example: Tensor | None = None) -> None:
+def export_onnx(
+    model: nn.Module,
+    path: str | os.PathLike,
+    *,
+    example: Tensor | None = None,
+    format: str = "onnx",
+    batch_size: int | None = None,
+) -> None:
     """Write ``model`` as one ONNX file whose quantized products run on integers, and check it layer by layer.
 
     ``example`` is a batch of inputs, which sets the file's input size. Default: the size in the model's card.
+    ``format`` is onnx, qdq or qonnx. ``batch_size`` fixes the batch, which otherwise is free, or 1 in qonnx.
     """
     model = _on_cpu(model)
     card = current_card(model, must_rebuild=False)
@@ -129,23 +124,41 @@ def export_onnx(model: nn.Module, path: str | os.PathLike, *, example: Tensor | 
         if card is None:
             raise LowvitError("The model's input size is unknown. Pass export_onnx a batch of images as example=.")
         example = probe(card, 3)
-    _write_checked_onnx(model, card and sized(card, example.shape[-2:]), Path(path), example)
+    write_checked(model, card and sized(card, example.shape[-2:]), Path(path), example, format, batch_size)
 
 
-def quiet_session(model: Path | bytes) -> ort.InferenceSession:
+def quiet_session(model: Path | onnx.ModelProto) -> ort.InferenceSession:
     """A session whose threads rest between runs, and so do not slow the session timed next."""
     options = ort.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnx_model.open_session(model, options)
+    return onnx_model.runnable(onnx.load(model) if isinstance(model, Path) else model, options)
 
 
-def _export_onnx(model: nn.Module, card: Card, path: Path) -> Comparison:
-    float_graph = lower(
-        _write_checked_onnx(model, card, path, probe(card, 3)), model, quantized=False
-    ).proto.SerializeToString()
-    feed = {onnx_model.INPUT: probe(card, 1).numpy()}
-    runs = [partial(quiet_session(graph).run, None, feed) for graph in (path, float_graph)]
-    return Comparison(path.stat().st_size, len(float_graph), *median_seconds(*runs))
+def _in_onnx_runtime(graphs: list[onnx.ModelProto], images: Tensor) -> list[Callable[[], object]]:
+    return [partial(quiet_session(graph).run, None, {onnx_model.INPUT: images.numpy()}) for graph in graphs]
+
+
+def _in_openvino(graphs: list[onnx.ModelProto], images: Tensor) -> list[Callable[[], object]]:
+    ours, plain = (openvino.compiled(graph.SerializeToString(), list(images.shape)) for graph in graphs)
+    if slow := openvino.float_layers(ours):
+        log.warning("On this processor, OpenVINO runs %d layers in float.", slow)
+    return [partial(each, images.numpy()) for each in (ours, plain)]
+
+
+def _export_onnx(format: str, model: nn.Module, card: Card, path: Path, batch_size: int | None = None) -> Comparison:
+    skeleton, lowered = write_checked(model, card, path, probe(card, 3), format, batch_size)
+    graphs = [lowered.proto, IntegerLowering(skeleton, model, quantized=False).lowered().proto]
+    result = Comparison(path.stat().st_size, graphs[1].ByteSize(), opens_in=oldest_runtimes(format, lowered.proto))
+    if format == "qonnx":  # its speed is that of the hardware built from it
+        return result
+    runner, images = _in_onnx_runtime, probe(card, batch_size or 1)
+    if format == "qdq" and find_spec("openvino"):
+        openvino.warn_of_differences(model, lowered, images)
+        runner, result = _in_openvino, replace(result, runtime="OpenVINO")
+    elif format == "qdq":
+        log.warning("To also check and time this file in OpenVINO, run `pip install 'lowvit[openvino]'`.")
+    ours, plain = (seconds / len(images) for seconds in median_seconds(*runner(graphs, images)))
+    return replace(result, seconds=ours, float_seconds=plain)
 
 
 def _float_bytes(model: nn.Module) -> int:
@@ -155,18 +168,24 @@ def _float_bytes(model: nn.Module) -> int:
 @torch.no_grad()
 def _export_packed(model: nn.Module, card: Card, path: Path) -> Comparison:
     back, plain = _write_checked_packed(_on_cpu(model), card, path), build(card)
-    runs = [partial(outputs, each, probe(card, 1)) for each in (back, plain)]
-    return Comparison(path.stat().st_size, _float_bytes(plain), *median_seconds(*runs))
+    ours, theirs = median_seconds(*(partial(outputs, each, probe(card, 1)) for each in (back, plain)))
+    reader = f"a lowvit that reads format version {VERSION}"
+    return Comparison(path.stat().st_size, _float_bytes(plain), ours, theirs, reader)
 
 
 def _export_c(model: nn.Module, card: Card, folder: Path) -> Comparison:
     compiled = write_folder(_on_cpu(model), card, folder)
-    seconds = median_seconds(partial(compiled, probe(card, 1)[0].numpy())) if compiled else []
-    return Comparison((folder / "weights.bin").stat().st_size, _float_bytes(model), *seconds)
+    seconds = median_seconds(partial(compiled, probe(card, 1)[0].numpy()))[0] if compiled else None
+    return Comparison((folder / "weights.bin").stat().st_size, _float_bytes(model), seconds, opens_in="C11")
+
+
+def _onnx_exporter(format: str) -> Exporter:
+    write = partial(_export_onnx, format)
+    return Exporter(".onnx", "ONNX Runtime", "an ONNX file from lowvit", onnx_model.MARK, write, takes_batch_size=True)
 
 
 EXPORTERS = {
-    "onnx": Exporter(".onnx", "ONNX Runtime", "an ONNX file from lowvit", onnx_model.MARK, _export_onnx),
+    **{format: _onnx_exporter(format) for format in DIALECTS},
     "packed": Exporter(".safetensors", "torch", "a packed file", packed_file.MARK, _export_packed),
     "c": Exporter("", "C on one thread", "a C export", c_model.MARK, _export_c, c_model.CARD),
 }

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args, get_type_hints
 
 from lowvit.errors import LowvitError, flag
 from lowvit.quant.quantizer import MAX_BITS
+from lowvit.quant.targets import Target
 
 # The options that shape the quantizers of weights, and of activations.
 SIDE_OPTIONS = {"w": ("weight_steps",), "a": ("attention_steps", "input_steps", "offsets", "softmax", "act_unsigned")}
@@ -53,6 +54,8 @@ class QuantOptions:
     """Other widths for matching layers, such as 'blocks.0.*=w8a8' or '*.softmax=a8'. Later ones win."""
     exclude: tuple[str, ...] = ()
     """Leave matching layers in float, such as 'head' or 'blocks.11.*'."""
+    target: Target | None = None
+    """Use only quantizers that this export format can hold. With qonnx, the softmax is plain."""
 
     def __post_init__(self) -> None:
         for field in "wbits", "abits":
@@ -67,9 +70,19 @@ class QuantOptions:
             raise LowvitError("Learned widths range from 2 to 8 bits. Start them at 2 or more.")
         if self.learn_widths == "head" and "tensor" in (self.weight_steps, self.attention_steps):
             raise LowvitError("A width for each head needs a step for each head. Use --learn-widths layer.")
+        self._check_target()
         if not self.active and any(getattr(self, field.name) != field.default for field in fields(self)):
             raise LowvitError("Quantizer options need a width. Add --wbits, --abits or both.")
         self.overrides()
+
+    def _check_target(self) -> None:
+        if self.target not in (None, *get_args(Target)):
+            raise LowvitError(f"--target must be {' or '.join(get_args(Target))}, not {self.target!r}.")
+        unfit: dict[str, tuple] = {"input_steps": ("token",), "offsets": ("all",), "abits": (1,)}
+        unfit["learn_widths"] = ("head",) if self.target == "qonnx" else ("layer", "head")
+        for field, values in unfit.items():
+            if self.target and (value := getattr(self, field)) in values:
+                raise LowvitError(f"--target {self.target} cannot hold {flag(field)} {value}. Give only one of them.")
 
     @property
     def active(self) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import bitops, least_bitops
 from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
+from lowvit.quant.targets import misfits
 from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Task
 from lowvit.training import calibrated_blocks, defaults, run_folder
@@ -119,12 +121,18 @@ def _check_budget(job: Job, model: nn.Module) -> None:
             )
 
 
+def _is_quantized_as(model: nn.Module, quant: QuantOptions) -> bool:
+    """Whether ``quant`` asks for the model's own widths, and for nothing that it lacks."""
+    fits = not (quant.target and misfits(plan_of(model), quant.target))
+    return fits and replace(quant, target=None) == QuantOptions(*nominal_widths(model))
+
+
 def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device) -> tuple[nn.Module, nn.Module]:
     """The quantized student, and the model that it is compared with and by default learns from."""
     reference = (float_model_of(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
     if reference is not None and plan_of(reference):
         log.warning("%s comes without its float model, so it is itself the reference.", job.model.model)
-    if keeps_steps := reference is not None and job.quant == QuantOptions(*nominal_widths(start)):
+    if keeps_steps := reference is not None and _is_quantized_as(start, job.quant):
         log.warning("The model already has these widths, so it keeps its steps.")
         if reference is not None and job.calibration.calib != "thorough":
             return start, reference

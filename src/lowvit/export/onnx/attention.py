@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from lowvit.export.onnx.builder import Builder, Coded, Peak, Use
-from lowvit.quant.attention import LEAST_PEAK
+from lowvit.export.onnx.builder import Builder, Coded, Use
 
 
 class AttentionLowering:
     def __init__(self, g: Builder, use: Use, quantized: bool, rank: int) -> None:
         """``use`` holds the operands that are already encoded, and receives the others."""
-        self.g, self.layer, self.codes, self.transformed = g, use.layer, use.codes, use.transformed
+        self.g, self.layer, self.codes = g, use.layer, use.codes
         self.quantized, self.rank = quantized, rank
         self.swap = [*range(rank - 2), rank - 1, rank - 2]
 
-    def _encode(self, operand: str, x: str, beside: Any = None, peak: Peak | None = None) -> Coded | str:
+    def _encode(self, operand: str, x: str, beside: Any = None) -> Coded | str:
         if not (self.quantized and (quantizer := self.layer.quantizer(operand))):
             return x
         if operand not in self.codes:
-            self.codes[operand] = self.g.quantize(x, quantizer, beside if isinstance(beside, Coded) else None, peak)
+            left = beside if isinstance(beside, Coded) else None
+            self.codes[operand] = self.g.quantize(x, quantizer, left, operand == "softmax" and self.layer.plan.peak)
         return self.codes[operand]
 
     def _in_float(self, left: Coded | str, right: Coded | str, transpose: bool) -> str:
@@ -49,33 +49,14 @@ class AttentionLowering:
             logits = g("Add", logits, g("Mul", sums, k.offset * factor))
         return logits
 
-    def mix(self, weights: str, values: str, keys: int, may_be_zero: bool) -> str:
-        g, peak, mean = self.g, None, None
-        if self.quantized and self.layer.plan.centred:
-            mean = g("ReduceMean", values, [-2])
-            values = self.transformed["v"] = g("Sub", values, mean)
-        if self.quantized and self.layer.plan.peak:
-            largest = g("ReduceMax", weights, [-1])
-            peak = Peak(g("Max", largest, np.float32(LEAST_PEAK)) if may_be_zero else largest, keys)
-        p = self._encode("softmax", weights, peak=peak)
+    def mix(self, weights: str, values: str) -> str:
+        g, p = self.g, self._encode("softmax", weights)
         v = self._encode("v", values, p)
-        if isinstance(p, Coded) and isinstance(v, Coded):
-            g.integer_products += 1
-            unit = g.for_each_column(p.step * v.step, v.name, self.rank)
-            output = g.scaled(g("MatMulInteger", p.name, v.name, p.zero, v.zero), unit)
-            if v.offset is not None:
-                output = g("Add", output, g("Mul", self._sums_along(p, p.name, -1), p.step * v.offset))
-        else:
-            output = self._in_float(p, v, transpose=False)
-        output = g("Mul", output, peak.name) if peak else output
-        if mean and may_be_zero:
-            mean = g("Mul", mean, g("ReduceSum", weights, [-1]))
-        return g("Add", output, mean) if mean else output
-
-    def sdpa(self, inputs: list[str], scale: float, keys: int, hides_rows: bool) -> str:
-        """``inputs`` are q, k, v and any mask."""
-        g, logits = self.g, self.logits(inputs[0], inputs[1], scale)
-        weights = g("Softmax", g("Add", logits, inputs[3]) if len(inputs) > 3 else logits, axis=-1)
-        if hides_rows:
-            weights = g("Where", g("IsNaN", weights), np.float32(0), weights)
-        return self.mix(weights, inputs[2], keys, may_be_zero=hides_rows)
+        if not (isinstance(p, Coded) and isinstance(v, Coded)):
+            return self._in_float(p, v, transpose=False)
+        g.integer_products += 1
+        unit = g.for_each_column(p.step * v.step, v.name, self.rank)
+        output = g.scaled(g("MatMulInteger", p.name, v.name, p.zero, v.zero), unit)
+        if v.offset is None:
+            return output
+        return g("Add", output, g("Mul", self._sums_along(p, p.name, -1), p.step * v.offset))

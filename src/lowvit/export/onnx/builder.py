@@ -36,6 +36,8 @@ class Coded:
     offset: np.ndarray | None
     largest: int  # stored magnitude
     tokens: TokenGrid | None = None  # if given, it stands in for the step and the offset
+    unit: float = 1.0  # what a code of 1 is stored as, if the tensor is a float one
+    is_transposed: bool = False
 
 
 @dataclass
@@ -47,13 +49,6 @@ class Use:
     output: str
     codes: dict[str, Coded] = field(default_factory=dict)
     transformed: dict[str, str] = field(default_factory=dict)  # the operands that change before they are quantized
-
-
-class Peak(NamedTuple):
-    """The tensor that holds the largest value of each row, and the length of a row."""
-
-    name: str
-    row: int
 
 
 def grid_arrays(quantizer: Quantizer) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, np.ndarray]:
@@ -70,7 +65,8 @@ def may_saturate(left: int, right: int) -> bool:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, shares_constants: bool) -> None:
+        self.shares_constants = shares_constants
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[tuple, onnx.TensorProto] = {}
         self.scope = ""
@@ -79,7 +75,7 @@ class Builder:
 
     def constant(self, value: Any) -> str:
         value = np.asarray(value)
-        key = value.dtype.name, value.shape, value.tobytes()
+        key = (value.dtype.name, value.shape, value.tobytes()) if self.shares_constants else (len(self.constants),)
         if key not in self.constants:
             self.constants[key] = numpy_helper.from_array(value, f"c{len(self.constants)}")
         return self.constants[key].name
@@ -111,11 +107,8 @@ class Builder:
         summed = (np.arange(rank) == rank - 2).astype(np.int64)
         return self("Expand", scale, self("Add", self("Mul", self("Shape", right), 1 - summed), summed))
 
-    def quantize(self, x: str, quantizer: Quantizer, beside: Coded | None = None, peak: Peak | None = None) -> Coded:
-        """Codes as uint8, or as int8 where they are the right operand of a product ``beside`` which that is safe.
-
-        With a ``peak`` for each row, they are the codes of ``x / peak``.
-        """
+    def quantize(self, x: str, quantizer: Quantizer, beside: Coded | None = None, peaks_at_1: bool = False) -> Coded:
+        """Codes as uint8, or as int8 where they are the right operand of a product ``beside`` which that is safe."""
         step, offset, lo, hi = grid_arrays(quantizer)
         magnitude = int(max(-lo.min(), hi.max()))
         signed = beside is not None and hi.max() < 128 and not may_saturate(beside.largest, magnitude)
@@ -123,9 +116,7 @@ class Builder:
         zero = kind(0 if signed else -lo.min())
         if offset is not None:
             x = self("Sub", x, offset)
-        if peak:
-            codes = self("QuantizeLinear", x, self("Mul", peak.name, step), axis=-1, block_size=peak.row)
-        elif step.ndim:
+        if step.ndim:
             codes = self("QuantizeLinear", x, step.flatten(), np.full(step.size, zero), axis=-3)
         else:
             codes = self("QuantizeLinear", x, step, zero)
@@ -133,12 +124,12 @@ class Builder:
         # Clamping the bytes is cheaper than clamping the floats, and gives the same codes.
         if high.min() != high.max():
             codes = self("Max", self("Min", codes, high), low)
-        elif quantizer.bits().min() < 8 and not (peak and (1 / step < hi + 0.49).all()):  # x / peak is at most 1
+        elif quantizer.bits().min() < 8 and not (peaks_at_1 and (1 / step < hi + 0.49).all()):
             codes = self("Clip", codes, low.min(), high.max())
         return Coded(codes, zero, step, offset, magnitude if signed else int(high.max()))
 
-    def quantize_by_token(self, x: str, quantizer: Quantizer, row: int) -> Coded:
-        """The arithmetic of ``fn.for_each_token``, in its order, for tokens of ``row`` values."""
+    def quantize_by_token(self, x: str, quantizer: Quantizer) -> Coded:
+        """The arithmetic of ``fn.for_each_token``, in its order."""
         share, offset, lo, hi = grid_arrays(quantizer)
         low, high, one = self("ReduceMin", x, [-1]), self("ReduceMax", x, [-1]), np.ones((), np.float32)
         least, zero, top = np.float32(fn.LEAST_RANGE), np.uint8(-lo), np.uint8(hi - lo)
@@ -148,8 +139,8 @@ class Builder:
             step = self("Mul", self("Max", self("Sub", high, low), least), share)
             shift = self("Round", self("Div", self("Mul", low, offset), step))
             x = self("Sub", x, self("Mul", shift, step))
-        zeros = [self("Expand", zero, self("Shape", step))] if zero else []
-        codes = self("Clip", self("QuantizeLinear", x, step, *zeros, axis=-1, block_size=row), np.uint8(0), top)
+        # A QuantizeLinear with blocks would spare the division, but OpenVINO cannot load one at a free batch size.
+        codes = self("Clip", self("QuantizeLinear", self("Div", x, step), one, zero), np.uint8(0), top)
         return Coded(codes, zero, one, None, int(top), TokenGrid(step, shift))
 
     def mix(self, x: str, mixer: Mixer) -> str:

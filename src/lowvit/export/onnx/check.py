@@ -1,4 +1,4 @@
-"""Check an exported graph against its model, in ONNX Runtime.
+"""Check an exported graph against its model.
 
 Outputs cannot be compared end to end: at 4 bits, one value rounded the other way spreads through later blocks.
 So the model is run beside the graph, and takes over the graph's tensors before and after each layer.
@@ -25,6 +25,7 @@ from lowvit.quant.mixing import MIXER
 from lowvit.quant.running import hooked, outputs
 
 INTEGER_KERNELS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
+_MOST_DIFFERING = 0.1  # of a tensor's values
 
 
 def optimised_operators(model: bytes) -> Counter[str]:
@@ -42,24 +43,18 @@ def check_kernels(lowered: Lowered) -> None:
         raise failed(f"ONNX Runtime runs {found} integer kernels for {lowered.integer_products} quantized products")
 
 
-def _run_exposed(lowered: Lowered, images: Tensor) -> dict[str, Tensor]:
-    proto = onnx.ModelProto()
-    proto.CopyFrom(lowered.proto)
-    del proto.graph.node[:]
-    proto.graph.node.extend(lowered.nodes)
-    wanted = {n for use in lowered.uses for n in (*use.inputs[:3], use.output, *(c.name for c in use.codes.values()))}
-    wanted |= {name for use in lowered.uses for name in use.transformed.values()}
-    proto.graph.output.extend(
-        onnx.ValueInfoProto(name=name) for name in sorted(wanted - {INPUT, *(out.name for out in proto.graph.output)})
-    )
-    names = [output.name for output in proto.graph.output]
-    values = open_session(proto.SerializeToString()).run(names, {INPUT: images.numpy()})
+def run_in_onnx_runtime(lowered: Lowered, images: Tensor, optimised: bool = True) -> dict[str, Tensor]:
+    options = ort.SessionOptions()
+    if not optimised:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    graph, names = lowered.exposing(lowered.checked_tensors())
+    values = open_session(graph, options).run(names, {INPUT: images.numpy()})
     return {INPUT: images} | dict(zip(names, map(torch.from_numpy, values), strict=True))
 
 
 class _Shadow:
-    def __init__(self, model: nn.Module, lowered: Lowered, images: Tensor) -> None:
-        self.values = _run_exposed(lowered, images)
+    def __init__(self, model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> None:
+        self.values = values
         self.names: dict[nn.Module, str] = {layer: name for name, layer in quantized_layers(model).items()}
         self.waiting: dict[nn.Module, deque[Use]] = defaultdict(deque)
         for use in lowered.uses:
@@ -75,13 +70,20 @@ class _Shadow:
         """The graph's quantized value of ``x``, once its codes prove to be in range and rightly rounded."""
         coded, quantizer, where = self.use.codes[operand], self.use.layer.quantizer(operand), self.names[self.use.layer]
         assert quantizer is not None
-        found, grid = self.values[coded.name].float() - float(coded.zero), quantizer.grid(x)
+        stored, grid = self.values[coded.name].float() / coded.unit - float(coded.zero), quantizer.grid(x)
+        stored = stored.mT if coded.is_transposed else stored
+        if ((found := stored.round()) - stored).abs().max() > 1e-3:
+            raise failed(f"the {operand} codes of {where} are not whole numbers")
         if (found < grid.lo).any() or (found > grid.hi).any():
             raise failed(f"the {operand} codes of {where} are out of range")
         ideal = fn.in_steps(x, grid).clamp(grid.lo, grid.hi)
         if not (found.equal(ideal.round()) if exact else (found - ideal).abs().max() < 0.55):
             raise failed(f"the {operand} codes of {where} differ from the model's")
         return fn.from_codes(found, grid)
+
+    def check_codes(self, operand: str, name: str) -> None:
+        if operand in self.use.codes:
+            self.codes(operand, self.values[self.use.transformed.get(operand, name)], exact=True)
 
     def before(self, layer: nn.Module, args: tuple) -> tuple:
         if not self.waiting[layer]:
@@ -93,8 +95,7 @@ class _Shadow:
         adopted = []
         for operand, x, name in zip(operands, args, self.use.inputs, strict=False):
             adopted.append(self.adopt(x, name, f"the {operand} of {self.names[layer]}"))
-            if operand in self.use.codes:
-                self.codes(operand, self.values[self.use.transformed.get(operand, name)], exact=True)
+            self.check_codes(operand, name)
         return (*adopted, *args[len(adopted) :])
 
     def after(self, layer: nn.Module, args: tuple, output: Tensor) -> Tensor:
@@ -111,16 +112,43 @@ class _Shadow:
 
 
 @torch.no_grad()
-def check_layers(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
-    shadow = _Shadow(model, lowered, images)
+def check_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> None:
+    """``values`` are the graph's checked tensors, from one run of it."""
+    shadow = _Shadow(model, lowered, values)
     layers = list(shadow.waiting)  # without any that no output depends on
     softmaxes = [q for layer in layers if (q := getattr(layer, "softmax_quantizer", None))]
-    values = [use.layer.quantizer("v") for use in lowered.uses if "v" in use.transformed]
+    centred = [use.layer.quantizer("v") for use in lowered.uses if "v" in use.transformed]
     with (
         hooked(layers, shadow.before, shadow.after),
         hooked([m for layer in layers if (m := getattr(layer, MIXER, None))], after=shadow.after_mixer),
-        hooked({q for q in values if q}, before=shadow.before_centred_values),
+        hooked({q for q in centred if q}, before=shadow.before_centred_values),
         hooked(softmaxes, after=shadow.after_softmax),
     ):
-        for name, output in outputs(model, images).items():
+        for name, output in outputs(model, values[INPUT]).items():
             shadow.adopt(output, name, f"the output {name}")
+
+
+class _LenientShadow(_Shadow):
+    """For a runtime's fused kernels. They show no codes, and may round a few values the other way."""
+
+    def __init__(self, model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> None:
+        super().__init__(model, lowered, values)
+        self.differing: list[str] = []
+
+    def adopt(self, expected: Tensor, name: str, what: str) -> Tensor:
+        found = self.values[name]
+        if ((found - expected).abs() > 1e-3 * expected.abs().max() + 1e-6).float().mean() > _MOST_DIFFERING:
+            self.differing.append(what)
+        return found
+
+    def check_codes(self, operand: str, name: str) -> None:
+        pass
+
+
+@torch.no_grad()
+def differing_tensors(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> list[str]:
+    """``values`` are the tensors between the graph's layers, from one run of it."""
+    shadow = _LenientShadow(model, lowered, values)
+    with hooked(list(shadow.waiting), shadow.before, shadow.after):
+        outputs(model, values[INPUT])
+    return shadow.differing

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import onnx
 import onnxruntime as ort
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from lowvit import files
 from lowvit.errors import LowvitError, first_line
 from lowvit.export.exported import ExportedModel
+from lowvit.export.onnx import quant_nodes
 from lowvit.models.card import Card
 
 VERSION = 1
@@ -21,11 +23,20 @@ def open_session(model: Path | bytes, options: ort.SessionOptions | None = None)
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def metadata(card: Card | None) -> dict[str, str]:
+def metadata(card: Card | None, format: str) -> dict[str, str]:
     """Each value is JSON."""
-    return {
-        key: json.dumps(value) for key, value in {"lowvit_version": VERSION, **(card.to_json() if card else {})}.items()
-    }
+    values = {"lowvit_version": VERSION, "format": format, **(card.to_json() if card else {})}
+    return {key: json.dumps(value) for key, value in values.items()}
+
+
+def runnable(proto: onnx.ModelProto, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
+    """A session for a graph in any of the three formats."""
+    options, stored = options or ort.SessionOptions(), {entry.key: entry.value for entry in proto.metadata_props}
+    if stored.get("format") == '"qdq"':
+        options.add_session_config_entry("session.x64quantprecision", "1")  # or without VNNI, 8-bit products saturate
+    if stored.get("format") == '"qonnx"':
+        quant_nodes.expand(proto)
+    return open_session(proto.SerializeToString(), options)
 
 
 class OnnxModel(ExportedModel):
@@ -34,7 +45,8 @@ class OnnxModel(ExportedModel):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
-            self.session = open_session(path)
+            proto = onnx.load(path, "protobuf", load_external_data=False)
+            self.session = runnable(proto)
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise LowvitError(f"ONNX Runtime could not open {path}: {first_line(error)}. Export it again.") from error
         stored = self.session.get_modelmeta().custom_metadata_map
@@ -45,8 +57,17 @@ class OnnxModel(ExportedModel):
             if "preprocessing" in stored:
                 known = stored.keys() & Card.__dataclass_fields__
                 self.card = Card.from_json({key: json.loads(stored[key]) for key in known}, path)
+        self.batch_size = proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value  # 0 if it is free
+
+    def _run(self, images: Tensor) -> list[Tensor]:
+        return [torch.from_numpy(array) for array in self.session.run(None, {INPUT: images.numpy()})]
+
+    def _run_in_batches(self, images: Tensor) -> list[Tensor]:
+        """The last batch is filled up with copies, whose outputs are dropped."""
+        filled = images[torch.arange(len(images) + -len(images) % self.batch_size) % len(images)]
+        each = zip(*map(self._run, filled.split(self.batch_size)), strict=True)
+        return [torch.cat(parts)[: len(images)] for parts in each]
 
     def named_outputs(self, images: Tensor) -> dict[str, Tensor]:
-        names = [output.name for output in self.session.get_outputs()]
-        arrays = self.session.run(names, {INPUT: images.detach().cpu().numpy()})
-        return {name: torch.from_numpy(array).to(images.device) for name, array in zip(names, arrays, strict=True)}
+        found = (self._run_in_batches if self.batch_size else self._run)(images.detach().cpu())
+        return {end.name: x.to(images.device) for end, x in zip(self.session.get_outputs(), found, strict=True)}

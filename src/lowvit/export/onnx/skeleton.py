@@ -18,13 +18,13 @@ from lowvit.quant.layers import QConv2d, Weighted, quantized_layers
 from lowvit.quant.running import hooked, outputs, sharing_copy
 
 DOMAIN = "lowvit"
-OPSET = 21  # the first with INT4
 
 
 @dataclass(frozen=True)
 class Skeleton:
     proto: onnx.ModelProto
     attentions: dict[str, Attention]
+    opset: int
 
 
 def _placeholder(inputs: list[Tensor], shape: tuple, **attributes: str | float | list[int]) -> Tensor:
@@ -43,9 +43,9 @@ def _weighted(name: str, layer: Weighted, x: Tensor) -> Tensor:
 def _attention(
     name: str, hides_rows: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float
 ) -> Tensor:
-    inputs, sizes = [q, k, v] if mask is None else [q, k, v, mask], [q.ndim, int(k.shape[-2])]
+    inputs, sizes = [q, k, v] if mask is None else [q, k, v, mask], [q.ndim, int(q.shape[-1])]
     shape = *q.shape[:-1], v.shape[-1]
-    return _placeholder(inputs, shape, layer=name, scale=float(scale), rank_and_keys=sizes, hides_rows=hides_rows)
+    return _placeholder(inputs, shape, layer=name, scale=float(scale), rank_and_row=sizes, hides_rows=hides_rows)
 
 
 def _written(name: str, left: Tensor, right: Tensor, is_second: bool) -> Tensor:
@@ -86,7 +86,7 @@ def _try(model: nn.Module, example: Tensor) -> tuple[list[str], set[nn.Module]]:
     return names, hiding
 
 
-def export_skeleton(model: nn.Module, example: Tensor) -> Skeleton:
+def export_skeleton(model: nn.Module, example: Tensor, opset: int, fixes_batch: bool = False) -> Skeleton:
     names, hiding = _try(model, example)
     hollow = sharing_copy(model)
     for name, layer in quantized_layers(hollow).items():
@@ -105,8 +105,8 @@ def export_skeleton(model: nn.Module, example: Tensor) -> Skeleton:
                 (example,),
                 input_names=[INPUT],
                 output_names=names,
-                opset_version=OPSET,
-                dynamic_shapes=({0: "batch"},),
+                opset_version=opset,
+                dynamic_shapes=None if fixes_batch else ({0: "batch"},),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -120,4 +120,4 @@ def export_skeleton(model: nn.Module, example: Tensor) -> Skeleton:
         del item[:]
     for value in *proto.graph.input, *proto.graph.output, *proto.graph.initializer:
         del value.metadata_props[:]
-    return Skeleton(proto, structure_of(model, example).attentions)
+    return Skeleton(proto, structure_of(model, example).attentions, opset)

@@ -1,0 +1,51 @@
+"""OpenVINO, which is an optional extra, as the judge of the QDQ files made for it."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowvit.console import log
+from lowvit.errors import some
+from lowvit.export.onnx.check import differing_tensors
+from lowvit.export.onnx.lowering import Lowered
+from lowvit.export.onnx.model import INPUT
+from lowvit.quant.running import evaluating
+
+_LAYERS = ("FullyConnected", "Convolution")
+# By default it takes bf16 on some processors, and quantizes the float inputs of quantized weights.
+_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
+
+def compiled(graph: bytes, shape: list[int] | None = None, **settings: Any) -> Any:
+    """For the CPU, and with the arithmetic that the file states."""
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # importing it would report to Intel
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(graph)
+    if shape:
+        model.reshape(shape)
+    return core.compile_model(model, "CPU", _EXACT | settings)
+
+
+def float_layers(model: Any) -> int:
+    """How many linear and convolution layers of a compiled model are not on an int8 kernel."""
+    described = [node.get_rt_info() for node in model.get_runtime_model().get_ops()]
+    layers = [node for node in described if node["layerType"].astype(str).startswith(_LAYERS)]
+    return sum(node["runtimePrecision"].astype(str) not in ("i8", "u8") for node in layers)
+
+
+def warn_of_differences(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
+    """No error, because the file is right, and may be for another processor or another runtime."""
+    graph, names = lowered.exposing(lowered.between_layers())
+    found = compiled(graph)(images.numpy())
+    values = {INPUT: images} | {name: torch.from_numpy(found[index]) for index, name in enumerate(names)}
+    with evaluating(model):
+        if differing := differing_tensors(model, lowered, values):
+            log.warning(
+                "On this processor, OpenVINO differs from the model in %s. Without VNNI its 8-bit products saturate. "
+                "Score the file on your device.",
+                some(differing, 2),
+            )

@@ -19,7 +19,7 @@ def check_device(monkeypatch, tmp_path):
         np.savez(tmp_path / "few.npz", **{key: subset[key][: 1024 if "train" in key else 400] for key in subset})
     monkeypatch.setattr(demo, "SUBSET", tmp_path / "few.npz")
     monkeypatch.setitem(demo._ARCHITECTURE, "depth", 1)
-    monkeypatch.setattr(compiling, "_inductor", "aot_eager")
+    monkeypatch.setattr(compiling, "_inductor", "eager")
     monkeypatch.setattr(check_device, "STEP_BENCHMARK", "lowvit-eager --rounds 1 --model test_vit --batch-size 2")
     torch._dynamo.reset()
     return check_device

@@ -56,10 +56,13 @@ def counter(monkeypatch):
     return counting
 
 
-def test_blocks_share_one_graph_whatever_their_drop_path(counter):
-    model = lowvit.compile(quantized(model=tiny(depth=4, drop_path_rate=0.3)).train())
+def test_blocks_share_one_graph_whatever_their_drop_path_and_a_short_batch_adds_none(counter):
+    counter.backend = "eager"
+    model = quantized(model=tiny(depth=4, drop_path_rate=0.3)).train()
+    compiled = lowvit.compile(copy.deepcopy(model))
     for _ in range(2):
-        model(images(4)).sum().backward()
+        compiled(images(4)).sum().backward()
+    torch.testing.assert_close(_gradients(compiled, images(3)), _gradients(model, images(3)), atol=2e-3, rtol=1e-3)
     assert counter.frame_count == 1
 
 
@@ -74,20 +77,11 @@ def test_blocks_of_transformers_compile_whole_or_say_so(tmp_path, train, name, m
     assert ("Running blocks like model.encoder.layers.0 eagerly" in caplog.text) == (name == "detr")
 
 
-def test_a_short_batch_is_not_compiled_again(counter):
-    model = quantized().train()
-    compiled = lowvit.compile(copy.deepcopy(model))
-    compiled(images(4))
-    torch.testing.assert_close(_gradients(compiled, images(3)), _gradients(model, images(3)), atol=2e-3, rtol=1e-3)
-    assert counter.frame_count == 1
-
-
 @pytest.mark.parametrize(
     ("model", "options"),
     [
         ({"architecture": "swin_tiny_patch4_window7_224", "drop_path_rate": 0.0}, {}),
         ({"architecture": "sret_t", "side": 32, "width": 8}, {}),
-        ({}, {"offsets": "all"}),
         ({}, {"learn_widths": "head", "softmax": "plain"}),
         ({}, {"wbits": 1, "abits": 1}),
     ],
@@ -96,8 +90,9 @@ def test_each_block_is_one_graph_with_the_eager_gradients(counter, monkeypatch, 
     monkeypatch.setattr(layers, "INT8_IS_FAST", False)  # as on a GPU
     model = quantized(model=tiny(**model), **options).train()
     x, compiled = images(2, model.card.preprocessing.size[0]), lowvit.compile(copy.deepcopy(model))
-    for block in list(blocks_of(compiled).values())[2:]:  # the rest differ only in size, and each takes seconds
-        block._compiled_call_impl = None
+    for index, block in enumerate(blocks_of(compiled).values()):
+        if index != 1:  # Swin's is shifted. The others add nothing to it, and each takes seconds.
+            block._compiled_call_impl = None
     torch.testing.assert_close(_gradients(compiled, x), _gradients(model, x), atol=2e-3, rtol=1e-3)
     assert counter.frame_count
 

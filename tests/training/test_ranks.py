@@ -16,8 +16,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
+# Ranks that are forked after these imports start many seconds sooner.
+FORKING = ["-c", "import lowvit.cli.train, torch.distributed.run as r; r.main()", "--run-path", "--start-method=fork"]
+
+
+def _torchrun(*arguments, launcher=FORKING):
+    command = [sys.executable, *launcher, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
@@ -117,5 +121,11 @@ main()
 def test_a_rank_that_fails_ends_the_job_with_its_error(data, model_file, tmp_path):
     (tmp_path / "fail.py").write_text(FAILING_SCRIPT)
     command = tmp_path / "fail.py", "train", "--model", model_file, "--data", data, "--out", tmp_path / "run"
-    job = _torchrun("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", *command)
+    job = _torchrun(
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        *command,
+        launcher=["-m", "torch.distributed.run"],
+    )
     assert "lowvit: error: Rank 1 broke." in job.communicate(timeout=100)[0] and job.returncode == 1

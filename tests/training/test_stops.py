@@ -100,16 +100,16 @@ from lowvit.cli.main import main
 signals.signal = type(os)("signal")
 vars(signals.signal).update({key: value for key, value in vars(signal).items() if key != "pthread_sigmask"})
 multiprocessing.set_start_method("spawn")
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 main()
 """
 
 
-def test_spawned_workers_read_a_store_of_256_shards(model_file, tmp_path):
-    photos = write_images(tmp_path / "photos/train", 256).parent
+def test_spawned_workers_read_a_store_of_more_shards_than_they_may_open_files(model_file, tmp_path):
+    photos = write_images(tmp_path / "photos/train", 64).parent
     write_images(photos / "val", 3)
     cli("label --crops 128 --teacher", model_file, "--data", photos, "--out", tmp_path / "labels")
-    assert len(list(tmp_path.glob("labels/shard-*"))) == 256
+    assert len(list(tmp_path.glob("labels/shard-*"))) == 64
     command = ["train", "--model", model_file, "--data", photos, "--labels", tmp_path / "labels", "--epochs", "1"]
     subprocess.run([sys.executable, "-c", ELSEWHERE, *command, "--workers", "1", "--out", tmp_path / "a"], check=True)
     cli(*command, "--out", tmp_path / "b")

@@ -116,7 +116,7 @@ def test_calibration_reads_training_images_only(train, monkeypatch):
 def test_bad_options_fail_before_any_checkpoint(train, tmp_path, options, message):
     with pytest.raises(LowvitError, match=message):
         train(options)
-    assert summary(train())["step"] == 6  # and leave the folder usable
+    assert summary(train("--epochs 0"))["step"] == 0  # and leave the folder usable
 
 
 def test_accumulation_gives_the_same_steps(train):

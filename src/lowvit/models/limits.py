@@ -5,18 +5,27 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from lowvit.errors import LowvitError
 
 MAX_ARGUMENT = 2**20  # in an architecture's arguments, other than the number of classes
 MAX_MODULES = 10_000  # timm's largest models have under 3,000
 _SPARE_VALUES = 2**27  # for buffers that are computed and not stored, such as masks
+_FILLING = (Tensor.uniform_, Tensor.normal_, Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_)
 
 
 class _TooMany(BaseException):
     """Ends a constructor, whatever errors it catches."""
+
+
+class _SkipFilling(TorchFunctionMode):
+    """Without memory, torch fills a tensor in Python, and far more slowly than with it."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func in _FILLING else func(*args, **(kwargs or {}))
 
 
 def _numbers(value: Any) -> Iterator[float]:
@@ -43,7 +52,7 @@ def check_size(make: Callable[[], nn.Module], args: dict[str, Any], stored_value
         raise refuse(f"an argument above {MAX_ARGUMENT:,}")
     modules = count(1)
     try:
-        with register_module_module_registration_hook(count_module), torch.device("meta"):
+        with register_module_module_registration_hook(count_module), torch.device("meta"), _SkipFilling():
             model = make()
     except _TooMany:
         raise refuse(f"more than {MAX_MODULES:,} modules") from None

@@ -7,6 +7,7 @@ A timm name with two widths gets random weights, calibrated with --target qdq. F
 """
 
 import argparse
+import os
 import statistics
 from pathlib import Path
 
@@ -22,7 +23,8 @@ from lowvit.models.describing import probe
 from lowvit.quant.convert import plan_of
 from lowvit.quant.targets import misfits
 
-IN_QONNX = 200  # images, since it takes a second or more for each
+IN_QONNX = 200  # images, since it is slow
+os.environ["SANITIZE_QUANT_TENSORS"] = "0"  # a search for annotations that these files lack
 
 
 def in_openvino(path):

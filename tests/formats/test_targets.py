@@ -17,7 +17,6 @@ from lowvit import LowvitError
 from lowvit.export.onnx import openvino
 from lowvit.export.onnx.builder import Builder
 from lowvit.quant.convert import plan_of
-from lowvit.quant.torch_private import HAS_VNNI
 
 pytestmark = pytest.mark.usefixtures("traced_once")
 SHARED = [
@@ -58,8 +57,7 @@ def test_qdq_is_symmetric_int8_that_both_runtimes_run(tmp_path, options):
     for shape in None, [9, 3, 16, 16]:  # for which OpenVINO takes other kernels
         compiled = openvino.compiled(path.read_bytes(), shape, INFERENCE_NUM_THREADS=1)
         assert openvino.float_layers(compiled) == ("exclude" in options) + 2 * ("mix" in options)
-        if HAS_VNNI:  # without it, its 8-bit products saturate
-            assert most_agree(torch.from_numpy(compiled(images(9).numpy())[0]), expected)
+        assert most_agree(torch.from_numpy(compiled(images(9).numpy())[0]), expected)
 
 
 @pytest.mark.parametrize("options", [*SHARED, {"learn_widths": "layer"}])
@@ -169,17 +167,17 @@ def test_a_target_is_kept_by_a_later_run_and_by_an_analysis(train, data, tmp_pat
 def test_a_runtime_that_computes_something_else_is_reported(tmp_path, monkeypatch, caplog):
     lowvit.save(quantized(target="qdq"), model := tmp_path / "model")
     cli("export", model, "--format qdq --out", tmp_path / "m.onnx")
-    assert "OpenVINO" not in caplog.text or not HAS_VNNI
+    assert "OpenVINO" not in caplog.text
     real = openvino.compiled
     monkeypatch.setattr(openvino, "compiled", lambda graph, *shape: real(graph.replace(b"\x03Max", b"\x03Min"), *shape))
     cli("export", model, "--format qdq --out", tmp_path / "m.onnx")
     assert "OpenVINO differs from the model in the output of" in caplog.text
 
 
-def test_at_8_bits_only_codes_without_an_offset_lose_a_bit_for_qdq():
-    plan = plan_of(quantized(8, 8, target="qdq"))
-    specs = {(name, operand): spec for name, layer in plan.items() for operand, spec in layer.specs.items()}
-    assert {operand for (_, operand), spec in specs.items() if spec.bits != 8} == {"softmax"}
+def test_for_qdq_what_could_saturate_or_exceed_int8_has_7_bits():
+    specs = [item for layer in plan_of(quantized(8, 8, target="qdq")).values() for item in layer.specs.items()]
+    widths = {"weight": 7, "k": 7, "v": 7, "softmax": 7, "input": 8, "q": 8}
+    assert {(operand, spec.bits) for operand, spec in specs} == set(widths.items())
 
 
 @pytest.mark.parametrize(

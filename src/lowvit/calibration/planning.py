@@ -17,7 +17,7 @@ from lowvit.quant.layers import LayerPlan, quantized_layers
 from lowvit.quant.mixing import Mixing
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import MAX_BITS, Spec
-from lowvit.quant.targets import exceeds_int8, misfits
+from lowvit.quant.targets import RIGHT_OPERANDS, exceeds_int8, misfits
 
 
 class _Planner:
@@ -37,6 +37,8 @@ class _Planner:
             if any(fnmatchcase(name, pattern) for name in names):
                 self.unused.discard(pattern)
                 bits = widths.get(side, bits)
+        if bits == MAX_BITS and self.options.target == "qdq" and operand in RIGHT_OPERANDS:
+            return bits - 1  # without VNNI, x86 would saturate their products
         return bits
 
     def accepts_in_float(self, module: str) -> bool:

@@ -21,7 +21,7 @@ _COMMANDS = {
     "label": "Store a teacher's predictions for random crops of your images.",
     "train": "Quantize a model and train it, or tune one in float.",
     "eval": "Score a model on validation images.",
-    "export": "Write a packed file or an ONNX model, and check it.",
+    "export": "Write an ONNX model, a packed file or a folder of C, and check it.",
     "predict": "Classify images, find their objects, or give their features.",
     "analyze": "Find where quantization hurts, and spend a budget of bits there.",
     "report": "Write an HTML page about one or more runs.",

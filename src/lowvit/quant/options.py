@@ -55,7 +55,8 @@ class QuantOptions:
     exclude: tuple[str, ...] = ()
     """Leave matching layers in float, such as 'head' or 'blocks.11.*'."""
     target: Target | None = None
-    """Use only quantizers that this export format can hold. With qonnx, the softmax is plain."""
+    """Use only quantizers that this export format can hold. With qonnx the softmax is plain, and with qdq the
+    weights, k, v and the softmax have at most 7 bits."""
 
     def __post_init__(self) -> None:
         for field in "wbits", "abits":

@@ -9,6 +9,7 @@ from lowvit.quant.layers import LayerPlan
 from lowvit.quant.quantizer import MAX_BITS, Spec
 
 Target = Literal["qdq", "qonnx"]
+RIGHT_OPERANDS = ("weight", "k", "v")
 
 
 def exceeds_int8(spec: Spec) -> bool:

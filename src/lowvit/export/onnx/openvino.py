@@ -45,7 +45,7 @@ def warn_of_differences(model: nn.Module, lowered: Lowered, images: Tensor) -> N
     with evaluating(model):
         if differing := differing_tensors(model, lowered, values):
             log.warning(
-                "On this processor, OpenVINO differs from the model in %s. Without VNNI its 8-bit products saturate. "
-                "Score the file on your device.",
+                "On this processor, OpenVINO differs from the model in %s. Without VNNI, its products of two 8-bit "
+                "operands saturate. Train with --target qdq, or score the file on your device.",
                 some(differing, 2),
             )

@@ -23,7 +23,7 @@ from lowvit.models.describing import probe
 from lowvit.quant.convert import plan_of
 from lowvit.quant.targets import misfits
 
-IN_QONNX = 200  # images, since it is slow
+IN_QONNX, BATCH = 200, 25  # images. qonnx takes seconds for a batch of any size.
 os.environ["SANITIZE_QUANT_TENSORS"] = "0"  # a search for annotations that these files lack
 
 
@@ -34,9 +34,7 @@ def in_openvino(path):
 
 def in_qonnx(path):
     graph = ModelWrapper(str(path))
-    return lambda images: torch.cat(
-        [torch.from_numpy(execute_onnx(graph, {"images": image[None].numpy()})["logits"]) for image in images]
-    )
+    return lambda images: torch.from_numpy(execute_onnx(graph, {"images": images.numpy()})["logits"])
 
 
 RUNTIMES = {
@@ -57,13 +55,14 @@ def score(name, args):
     images, labels = images[order], labels[order]
 
     def classes(runner, count):
-        return torch.cat([runner(batch).argmax(1) for batch in images[:count].split(50)])
+        return torch.cat([runner(batch).argmax(1) for batch in images[:count].split(BATCH)])
 
     own = classes(model, len(images))
     for format in args.formats:
         if format != "onnx" and misfits(plan_of(model), format):
             continue
-        lowvit.export_onnx(model, path := args.cache / f"{format}.onnx", format=format)
+        path = args.cache / f"{format}.onnx"
+        lowvit.export_onnx(model, path, format=format, batch_size=BATCH if format == "qonnx" else None)
         for runtime, opener in RUNTIMES[format].items():
             found = classes(opener(path), IN_QONNX if runtime == "qonnx" else len(images))
             pairs = (own, labels), (found, labels), (found, own)

@@ -140,6 +140,14 @@ def test_stock_onnxruntime_runs_narrow_weights_at_any_batch_size(tmp_path, trace
     assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
 
 
+def test_q_k_and_v_are_quantized_in_one_pass_and_nothing_is_spare(tmp_path, traced_once):
+    lowvit.export_onnx(quantized(), tmp_path / "m.onnx")
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    operators = Counter(node.op_type for node in graph.node)
+    assert (operators["QuantizeLinear"], operators["Div"]) == (2 + 2 * 6, 2)
+    assert {tensor.name for tensor in graph.initializer} <= {name for node in graph.node for name in node.input}
+
+
 def test_full_range_products_avoid_the_kernel_that_saturates(tmp_path, traced_once):
     assert may_saturate(255, 127) and not may_saturate(255, 64) and not may_saturate(15, 128)
     lowvit.export_onnx(quantized(8, 8), tmp_path / "m.onnx")
@@ -150,7 +158,7 @@ def test_full_range_products_avoid_the_kernel_that_saturates(tmp_path, traced_on
 
 @pytest.mark.parametrize(
     ("dropped", "message"),
-    [("Clip", "out of range"), ("Sub", "codes of"), ("Div", "codes of")],
+    [("Clip", "out of range"), ("Sub", "codes of"), ("Exp", "codes of")],
 )
 def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, traced_once, dropped, message):
     real = Builder.__call__

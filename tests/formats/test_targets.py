@@ -6,6 +6,7 @@ from collections import Counter
 import onnx
 import pytest
 import torch
+from families import SIDE, save_family
 from helpers import cli, images, quantized, same, summary, tiny, weights
 from onnx import numpy_helper
 from qonnx.core.modelwrapper import ModelWrapper
@@ -84,6 +85,15 @@ def test_qonnx_is_laid_out_as_finn_expects(tmp_path):
     assert operators[norms[0] : norms[2]] == operators[norms[2] : norms[4]]
     read = Counter(name for node in wrapper.graph.node for name in node.input)
     assert {read[tensor.name] for tensor in wrapper.graph.initializer} == {1}
+
+
+@pytest.mark.parametrize("name", ["clip", "segformer"])
+def test_openvino_runs_outputs_that_branch_or_are_joined(tmp_path, name):
+    save_family(name, tmp_path / "model")
+    model = quantized(model=lowvit.load(tmp_path / "model"), target="qdq")
+    lowvit.export_onnx(model, tmp_path / "m.onnx", format="qdq", batch_size=5)
+    expected, *_ = lowvit.outputs(model, images(5, SIDE)).values()
+    assert most_agree(in_openvino(tmp_path / "m.onnx", images(5, SIDE)), expected)
 
 
 def test_windows_and_masks_export(tmp_path):
@@ -171,7 +181,7 @@ def test_a_runtime_that_computes_something_else_is_reported(tmp_path, monkeypatc
     real = openvino.compiled
     monkeypatch.setattr(openvino, "compiled", lambda graph, *shape: real(graph.replace(b"\x03Max", b"\x03Min"), *shape))
     cli("export", model, "--format qdq --out", tmp_path / "m.onnx")
-    assert "OpenVINO differs from the model in the output of" in caplog.text
+    assert "OpenVINO differs from the model in blocks.0" in caplog.text
 
 
 def test_for_qdq_what_could_saturate_or_exceed_int8_has_7_bits():

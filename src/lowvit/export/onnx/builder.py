@@ -38,6 +38,7 @@ class Coded:
     tokens: TokenGrid | None = None  # if given, it stands in for the step and the offset
     unit: float = 1.0  # what a code of 1 is stored as, if the tensor is a float one
     is_transposed: bool = False
+    is_exact: bool = True  # whether it is rounded from the very float that the model would round
 
 
 @dataclass

@@ -83,7 +83,7 @@ class _Shadow:
 
     def check_codes(self, operand: str, name: str) -> None:
         if operand in self.use.codes:
-            self.codes(operand, self.values[self.use.transformed.get(operand, name)], exact=True)
+            self.codes(operand, self.values[self.use.transformed.get(operand, name)], self.use.codes[operand].is_exact)
 
     def before(self, layer: nn.Module, args: tuple) -> tuple:
         if not self.waiting[layer]:
@@ -129,16 +129,19 @@ def check_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) 
 
 
 class _LenientShadow(_Shadow):
-    """For a runtime's fused kernels. They show no codes, and may round a few values the other way."""
+    """For a runtime's fused kernels. They hide their codes, move quantizers, and round a few values otherwise."""
 
     def __init__(self, model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> None:
         super().__init__(model, lowered, values)
         self.differing: list[str] = []
 
     def adopt(self, expected: Tensor, name: str, what: str) -> Tensor:
-        found = self.values[name]
-        if ((found - expected).abs() > 1e-3 * expected.abs().max() + 1e-6).float().mean() > _MOST_DIFFERING:
-            self.differing.append(what)
+        return self.values[name]
+
+    def after(self, layer: nn.Module, args: tuple, output: Tensor) -> Tensor:
+        found = self.values[self.use.output]
+        if ((found - output).abs() > 1e-3 * output.abs().max() + 1e-6).float().mean() > _MOST_DIFFERING:
+            self.differing.append(self.names[layer])
         return found
 
     def check_codes(self, operand: str, name: str) -> None:
@@ -146,7 +149,7 @@ class _LenientShadow(_Shadow):
 
 
 @torch.no_grad()
-def differing_tensors(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> list[str]:
+def differing_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> list[str]:
     """``values`` are the tensors between the graph's layers, from one run of it."""
     shadow = _LenientShadow(model, lowered, values)
     with hooked(list(shadow.waiting), shadow.before, shadow.after):

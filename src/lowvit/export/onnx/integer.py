@@ -3,12 +3,13 @@
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from lowvit.export.onnx.attention import AttentionLowering
 from lowvit.export.onnx.builder import Builder, Coded, Use, array, may_saturate
 from lowvit.export.onnx.lowering import Lowering, conv_attributes
-from lowvit.export.onnx.qkv import quantize_together
-from lowvit.quant.attention import QAttention
+from lowvit.export.onnx.qkv import joint_qkv
+from lowvit.export.onnx.skeleton import Skeleton
 from lowvit.quant.layers import QConv2d, Weighted
 
 
@@ -43,16 +44,21 @@ def _windows(g: Builder, layer: QConv2d, x: Coded, sides: list[int]) -> str:
     return codes
 
 
-def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -> str:
+def _integer_weighted(
+    g: Builder, layer: Weighted, x: Coded, sides: list[int], unit: Any = 1, origin: Any = None
+) -> str:
+    """The layer's output, measured from ``origin`` in each column's ``unit``."""
     assert layer.weight_quantizer is not None
     codes = array(layer.weight_quantizer.codes(layer.weight))
     rows, step = codes.reshape(len(codes), -1), array(layer.weight_quantizer.grid(layer.weight).step).flatten()
+    step = step / unit
     scale = x.step * step
 
-    def bias(origin: Any) -> np.ndarray:
+    def bias() -> np.ndarray:
         """The layer's bias, plus what the input's value at code 0 adds."""
         own = 0 if layer.bias is None else array(layer.bias)
-        return (own + np.float64(origin) * step * rows.sum(1)).astype(np.float32)
+        own = (own - (0 if origin is None else origin)) / unit
+        return (own + np.float64(0 if x.offset is None else x.offset) * step * rows.sum(1)).astype(np.float32)
 
     def product(tokens: str, ordered: np.ndarray = rows) -> str:
         weight = g.weight_codes(ordered.T)
@@ -65,7 +71,7 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
             y = g("Add", y, g("Mul", x.tokens.shift, step * rows.sum(1)))
         if x.tokens:
             y = g("Mul", y, x.tokens.step)
-        return g("Add", y, bias(0 if x.offset is None else x.offset))
+        return g("Add", y, bias())
 
     g.integer_products += 1
     if not isinstance(layer, QConv2d):
@@ -81,11 +87,14 @@ def _integer_weighted(g: Builder, layer: Weighted, x: Coded, sides: list[int]) -
         pixels = product(_windows(g, layer, x, sides), codes.transpose(0, 2, 3, 1).reshape(len(codes), -1))
         return g("Transpose", pixels, perm=[0, 3, 1, 2])
     sums = g("ConvInteger", x.name, g.unsigned(g.weight_codes(codes)), x.zero, np.uint8(128), **conv_attributes(layer))
-    shift = bias(0 if x.offset is None else x.offset)
-    return g("Add", g("Mul", g.to_float(sums), scale[:, None, None]), shift[:, None, None])
+    return g("Add", g("Mul", g.to_float(sums), scale[:, None, None]), bias()[:, None, None])
 
 
 class IntegerLowering(Lowering):
+    def __init__(self, skeleton: Skeleton, model: nn.Module, quantized: bool = True) -> None:
+        super().__init__(skeleton, model, quantized)
+        self.qkv_codes: dict[str, dict[str, Coded]] = {}  # made ahead of their attention, by the name of its q
+
     def weighted(self, use: Use, layer: Weighted, sides: list[int]) -> str:
         g, quantized, source = self.g, self.quantized, use.inputs[0]
         if quantized and layer.input_mixer:
@@ -97,17 +106,19 @@ class IntegerLowering(Lowering):
         else:
             x = g.quantize(source, layer.input_quantizer)
         use.codes["input"] = x
-        if layer.weight_quantizer:
+        if not layer.weight_quantizer:
+            return _float_weighted(g, layer, g.dequantize(x), quantized)
+        if isinstance(layer, QConv2d) or not (joint := joint_qkv(self.skeleton, self.model, g.scope, use.output)):
             return _integer_weighted(g, layer, x, sides)
-        return _float_weighted(g, layer, g.dequantize(x), quantized)
+        steps, offsets = joint.by_column()
+        in_steps = _integer_weighted(g, layer, x, sides, steps, offsets)
+        self.qkv_codes[joint.operands[0]] = joint.quantize(g, in_steps)
+        output = g("Mul", in_steps, steps)  # which as a rule only the check reads
+        return output if offsets is None else g("Add", output, offsets)
 
     def logits(self, use: Use, rank: int, scale: float, features: int | None = None) -> str:
-        described = self.skeleton.attentions.get(self.g.scope.rpartition(".")[0])
-        if self.quantized and described and described.q and len(self.uses) > 1:
-            before = self.uses[-2]
-            if before.layer is self.model.get_submodule(described.q.layer) and isinstance(use.layer, QAttention):
-                use.codes = quantize_together(self.g, described, before.layer, use.layer, use.inputs, before.output)
         queries, keys = use.inputs[:2]
+        use.codes |= self.qkv_codes.pop(queries, {})
         return AttentionLowering(self.g, use, self.quantized, rank).logits(queries, keys, scale, features)
 
     def mix(self, use: Use, rank: int, weights: str, values: str) -> str:

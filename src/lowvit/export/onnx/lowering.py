@@ -12,6 +12,7 @@ from torch import nn
 from lowvit import __version__
 from lowvit.errors import LowvitError
 from lowvit.export.onnx.builder import Builder, Use
+from lowvit.export.onnx.pruning import needed, read_by
 from lowvit.export.onnx.skeleton import DOMAIN, Skeleton
 from lowvit.quant.attention import LEAST_PEAK, QAttention
 from lowvit.quant.layers import QConv2d, Weighted
@@ -23,6 +24,7 @@ INT2_OPSET = 25
 class Lowered:
     proto: onnx.ModelProto
     nodes: list[onnx.NodeProto]  # with those that only the check reads
+    constants: list[onnx.TensorProto]  # likewise
     uses: list[Use]
     integer_products: int
     float_products: int
@@ -41,8 +43,9 @@ class Lowered:
         """The graph with ``tensors`` among its outputs, and the names of those in order."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
-        del proto.graph.node[:]
+        del proto.graph.node[:], proto.graph.initializer[:]
         proto.graph.node.extend(self.nodes)
+        proto.graph.initializer.extend(read_by(self.nodes, self.constants))
         added = tensors - {value.name for value in (*proto.graph.input, *proto.graph.output)}
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(added))
         return proto.SerializeToString(), [output.name for output in proto.graph.output]
@@ -60,15 +63,6 @@ def conv_attributes(layer: QConv2d) -> dict[str, Any]:
         pads = [*layer.padding, *layer.padding]
     shape = {"kernel_shape": layer.kernel_size, "strides": layer.stride, "dilations": layer.dilation}
     return shape | {"pads": pads, "group": layer.groups}
-
-
-def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(node.output):
-            wanted.update(node.input)
-            kept.append(node)
-    return kept[::-1]
 
 
 class Lowering:
@@ -154,7 +148,8 @@ class Lowering:
             g.nodes[-1].output[0] = node.output[0]
         constants = [*skeleton.graph.initializer, *g.constants.values()]
         ends = skeleton.graph.input, skeleton.graph.output
-        graph = helper.make_graph(_needed(g.nodes, [output.name for output in ends[1]]), "lowvit", *ends, constants)
+        nodes = needed(g.nodes, [output.name for output in ends[1]])
+        graph = helper.make_graph(nodes, "lowvit", *ends, read_by(nodes, constants))
         has_int2 = any(constant.data_type == TensorProto.INT2 for constant in constants)
         proto = helper.make_model_gen_version(
             graph,
@@ -163,4 +158,4 @@ class Lowering:
             producer_version=__version__,
         )
         proto.opset_import.extend(helper.make_opsetid(name, 1) for name in {node.domain for node in graph.node} - {""})
-        return Lowered(proto, g.nodes, self.uses, g.integer_products, g.float_products)
+        return Lowered(proto, g.nodes, constants, self.uses, g.integer_products, g.float_products)

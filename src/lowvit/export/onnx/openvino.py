@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.console import log
-from lowvit.errors import some
-from lowvit.export.onnx.check import differing_tensors
+from lowvit.errors import LowvitError, some
+from lowvit.export.onnx.check import differing_layers
 from lowvit.export.onnx.lowering import Lowered
 from lowvit.export.onnx.model import INPUT
 from lowvit.quant.running import evaluating
@@ -24,10 +24,14 @@ def compiled(graph: bytes, shape: list[int] | None = None, **settings: Any) -> A
     import openvino
 
     core = openvino.Core()
-    model = core.read_model(graph)
-    if shape:
-        model.reshape(shape)
-    return core.compile_model(model, "CPU", _EXACT | settings)
+    try:
+        model = core.read_model(graph)
+        if shape:
+            model.reshape(shape)
+        return core.compile_model(model, "CPU", _EXACT | settings)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[-300:]  # its messages end with the cause
+        raise LowvitError(f"The file is written for ONNX Runtime, but OpenVINO refuses it: {reason}") from error
 
 
 def float_layers(model: Any) -> int:
@@ -43,9 +47,8 @@ def warn_of_differences(model: nn.Module, lowered: Lowered, images: Tensor) -> N
     found = compiled(graph)(images.numpy())
     values = {INPUT: images} | {name: torch.from_numpy(found[index]) for index, name in enumerate(names)}
     with evaluating(model):
-        if differing := differing_tensors(model, lowered, values):
+        if differing := differing_layers(model, lowered, values):
             log.warning(
-                "On this processor, OpenVINO differs from the model in %s. Without VNNI, its products of two 8-bit "
-                "operands saturate. Train with --target qdq, or score the file on your device.",
+                "On this processor, OpenVINO differs from the model in %s. Score the file there before you ship it.",
                 some(differing, 2),
             )

@@ -1,15 +1,16 @@
 """Quantize q, k and v together, before they are split into heads, so that the splitting moves bytes and not floats."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 from torch import nn
 
 from lowvit.export.onnx.builder import Builder, Coded, grid_arrays
-from lowvit.models.structure.products import Attention
+from lowvit.export.onnx.skeleton import DOMAIN, Skeleton
 from lowvit.quant import functional as fn
-from lowvit.quant.attention import QAttention
+from lowvit.quant.attention import CHILD, QAttention
+from lowvit.quant.quantizer import Quantizer
 
 _LAYOUT = ("Reshape", "Transpose", "Slice", "Split", "Squeeze")
 
@@ -19,44 +20,62 @@ def _layout_chain(name: str, producers: dict[str, onnx.NodeProto]) -> list[onnx.
     return [*_layout_chain(node.input[0], producers), node] if node is not None and node.op_type in _LAYOUT else []
 
 
-def quantize_together(
-    g: Builder, described: Attention, source: nn.Module, layer: QAttention, inputs: list[str], qkv_output: str
-) -> dict[str, Coded]:
-    """The codes of q, k and v, or nothing if they are not plain slices of ``qkv_output`` with one range."""
-    quantizers = [found for found in map(layer.quantizer, "qkv") if found and found.width is None]
-    columns, starts = (
-        len(source.get_parameter("weight")),
-        [rows and rows.start for rows in (described.q, described.k, described.v)],
-    )
+@dataclass(frozen=True)
+class JointQkv:
+    """A layer's output whose plain slices are q, k and v, with codes of one range."""
+
+    quantizers: list[Quantizer]
+    operands: list[str]
+    chains: list[list[onnx.NodeProto]]  # from that output to each of the three
+    columns: int
+
+    def by_column(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The steps, and any offsets."""
+        steps, offsets, *_ = zip(*map(grid_arrays, self.quantizers), strict=True)
+        repeats = self.columns // (3 * self.quantizers[0].spec.groups)
+        return np.repeat(steps, repeats), None if offsets[0] is None else np.repeat(offsets, repeats)
+
+    def quantize(self, g: Builder, in_steps: str) -> dict[str, Coded]:
+        """``in_steps`` is the layer's output, less the offsets and over the steps."""
+        (lo, hi), zero = fn.bounds(self.quantizers[0].spec.bits, signed=True), np.int8(0)
+        codes = g("Clip", g("QuantizeLinear", in_steps, np.float32(1), zero), np.int8(lo), np.int8(hi))
+        renamed = {self.chains[0][0].input[0]: codes}
+        for node in (node for chain in self.chains for node in chain):
+            if node.output[0] not in renamed:
+                renamed |= {name: f"{name}/codes" for name in node.output}
+                sources, results = [renamed[node.input[0]], *node.input[1:]], [renamed[name] for name in node.output]
+                on_codes = onnx.helper.make_node(node.op_type, sources, results)
+                on_codes.attribute.extend(node.attribute)
+                g.nodes.append(on_codes)
+        q, k, v = (
+            Coded(renamed[name], zero, *grid_arrays(quantizer)[:2], int(-lo), is_exact=False)
+            for name, quantizer in zip(self.operands, self.quantizers, strict=True)
+        )
+        unsigned = g("Cast", g("Sub", q.name, np.int8(lo)), to=onnx.TensorProto.UINT8)  # as a left operand must be
+        return {"q": replace(q, name=unsigned, zero=np.uint8(-lo), largest=int(hi - lo)), "k": k, "v": v}
+
+
+def joint_qkv(skeleton: Skeleton, model: nn.Module, name: str, output: str) -> JointQkv | None:
+    """For the use of the layer ``name`` that gives ``output``, if it is one."""
+    owner = name.rpartition(".")[0]
+    described = skeleton.attentions.get(owner)
+    if not (described and described.q and described.q.layer == name):
+        return None
+    layer, columns = getattr(model.get_submodule(owner), CHILD, None), len(model.get_parameter(f"{name}.weight"))
+    starts = [rows and rows.start for rows in (described.q, described.k, described.v)]
     if starts != [0, described.width, 2 * described.width] or columns != 3 * described.width:
-        return {}
-    if layer.plan.centred or len(quantizers) < 3 or len({q.spec for q in quantizers}) > 1:
-        return {}
+        return None
+    if type(layer) is not QAttention or layer.plan.centred:
+        return None
+    quantizers = [found for found in map(layer.quantizer, "qkv") if found and found.width is None]
+    if len(quantizers) < 3 or len({q.spec for q in quantizers}) > 1:
+        return None
     if not quantizers[0].spec.signed or quantizers[0].spec.bits > 7:  # int8 must be safe for k and v
-        return {}
-    producers = {name: node for node in g.nodes for name in node.output}
-    chains = [_layout_chain(name, producers) for name in inputs[:3]]
-    if not all(chain and chain[0].input[0] == qkv_output for chain in chains):
-        return {}
-
-    spec = quantizers[0].spec
-    lo, hi = fn.bounds(spec.bits, spec.signed)
-    zero, grids = np.int8(0), [grid_arrays(q) for q in quantizers]
-    steps, offsets = [grid[0] for grid in grids], [grid[1] for grid in grids if grid[1] is not None]
-
-    def by_column(values: list[np.ndarray]) -> np.ndarray:
-        return np.repeat(values, columns // (3 * spec.groups))
-
-    x = g("Div", g("Sub", qkv_output, by_column(offsets)) if offsets else qkv_output, by_column(steps))
-    codes = g("QuantizeLinear", x, np.float32(1), zero)
-    renamed = {qkv_output: g("Clip", codes, np.int8(lo), np.int8(hi))}
-    for node in (node for chain in chains for node in chain):
-        if node.output[0] not in renamed:
-            renamed |= {name: f"{name}/codes" for name in node.output}
-            sources, results = [renamed[node.input[0]], *node.input[1:]], [renamed[name] for name in node.output]
-            on_codes = onnx.helper.make_node(node.op_type, sources, results)
-            on_codes.attribute.extend(node.attribute)
-            g.nodes.append(on_codes)
-    q, k, v = (Coded(renamed[inputs[i]], zero, steps[i], offsets[i] if offsets else None, int(-lo)) for i in range(3))
-    unsigned = g("Cast", g("Sub", q.name, np.int8(lo)), to=onnx.TensorProto.UINT8)  # as a left operand must be
-    return {"q": replace(q, name=unsigned, zero=np.uint8(-lo), largest=int(hi - lo)), "k": k, "v": v}
+        return None
+    nodes = skeleton.proto.graph.node
+    producers = {tensor: node for node in nodes for tensor in node.output}
+    for node in (node for node in nodes if node.domain == DOMAIN and len(node.input) > 2):
+        chains = [_layout_chain(tensor, producers) for tensor in node.input[:3]]
+        if all(chain and chain[0].input[0] == output for chain in chains):
+            return JointQkv(quantizers, list(node.input[:3]), chains, columns)
+    return None

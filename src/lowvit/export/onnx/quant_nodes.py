@@ -5,6 +5,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
+from lowvit.export.onnx.pruning import read_by
 from lowvit.quant import functional as fn
 
 DOMAIN = "qonnx.custom_op.general"
@@ -30,8 +31,6 @@ def _standard(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> l
 def expand(proto: onnx.ModelProto) -> None:
     constants = {tensor.name: tensor for tensor in proto.graph.initializer}
     nodes = [new for old in proto.graph.node for new in (_standard(old, constants) if old.domain == DOMAIN else [old])]
-    read = {name for node in nodes for name in node.input}
-    kept = [tensor for name, tensor in constants.items() if name in read]  # ONNX Runtime warns of any other
-    for field, items in (proto.graph.node, nodes), (proto.graph.initializer, kept):
+    for field, items in (proto.graph.node, nodes), (proto.graph.initializer, read_by(nodes, constants.values())):
         del field[:]
         field.extend(items)

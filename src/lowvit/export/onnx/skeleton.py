@@ -97,7 +97,8 @@ def export_skeleton(model: nn.Module, example: Tensor, opset: int, fixes_batch: 
         elif isinstance(layer, Weighted):
             vars(layer)["forward"] = partial(_weighted, name, layer)
     # The exporter warns about its own internals, which users can do nothing about.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in "torch.onnx", "onnxscript":
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(

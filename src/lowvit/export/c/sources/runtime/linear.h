@@ -109,9 +109,11 @@ INLINE void fetch_weights(const worker *w, size_t start, size_t bytes) {
 
 // A strip's floats lie far apart, which the processor does not foresee. They arrive while the sums are made.
 INLINE void fetch_target(const worker *w, const linear_step *s, block b) {
+  if (s->encode.kind != AS_FLOATS)
+    return;
   const int32_t *table = in_weights(w, s->table);
   const float *target = (const float *)locate(w, s->target) + b.column;
-  for (int row = b.rows.first; row < b.rows.end && s->encode.kind == AS_FLOATS; row++) {
+  for (int row = b.rows.first; row < b.rows.end; row++) {
     const size_t to = most(table ? table[row] : row, 0);
     for (int i = 0; i < b.columns; i += PANEL)
       PREFETCH(target + to * s->target.stride + i);

@@ -11,7 +11,7 @@ import lowvit
 from lowvit.calibration import tuning
 from lowvit.calibration.confidence import restore_confidence
 from lowvit.calibration.pipeline import train_weights
-from lowvit.calibration.views import hold_out
+from lowvit.calibration.views import hold_out, random_views
 from lowvit.quant.layers import quantized_weights
 from lowvit.signals import Stopped
 from lowvit.tasks.classes import Classes
@@ -92,7 +92,13 @@ def test_held_out_images_are_not_fitted_to():
     assert len(fitted) == 90 and judged.round().unique().tolist() == list(range(90, 100))
 
 
-def test_a_model_of_tokens_calibrates_without_crops():
+def test_views_move_pixels_and_never_blend_them():
+    x = images(1, 32)
+    views = random_views(x, 8, [0])
+    assert views.shape == (8, 3, 32, 32) and torch.isin(views, x).all() and len(views.unique(dim=0)) > 4
+
+
+def test_a_model_of_tokens_calibrates_without_views():
     torch.manual_seed(0)
     layers = [
         torch.nn.Linear(8, 16),

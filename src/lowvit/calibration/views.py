@@ -5,22 +5,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_LEAST_SIDE, _LEAST_PIXELS = 0.55, 64  # of a crop: as a share of the image's side, and in pixels
+_LEAST_SHIFT, _MOST_SHIFT, _KEPT_PIXELS = 0.05, 0.25, 64  # as shares of a side, and what a small image keeps of it
 _HELD_OUT, _LEAST_HELD, _JUDGED = 10, 8, 32  # one image in so many, and two counts
 
 
 def random_views(images: Tensor, count: int, seed: list[int]) -> Tensor:
-    """Crops of ``count`` random images, at the images' size, and each mirrored or not."""
+    """``count`` random images, each shifted, and mirrored or not.
+
+    Enlarged crops would be softer than what a model will see, and steps that suit them clip the real images.
+    """
     rng, size, views = np.random.default_rng(seed), np.array(images.shape[-2:]), []
     picked = np.resize(rng.permutation(len(images)), count)
-    if images.ndim != 4:  # tokens or clips, which only their model knows how to crop
+    if images.ndim != 4:  # tokens or clips, which only their model knows how to shift
         return images[picked.tolist()]
-    least = np.clip(_LEAST_PIXELS / size.min(), _LEAST_SIDE, 0.9)
+    share = np.clip(1 - _KEPT_PIXELS / size.min(), _LEAST_SHIFT, _MOST_SHIFT)
+    rows, columns = margins = np.minimum(np.ceil(share * size), size - 1).astype(int)
     for index in picked:
-        sides = np.ceil(rng.uniform(least, 1, 2) * size).astype(int)
-        (top, left), (height, width) = rng.integers(size - sides + 1), sides
-        crop = images[index, None, ..., top : top + height, left : left + width]
-        view = F.interpolate(crop, images.shape[2:], mode="bicubic")
+        top, left = rng.integers(2 * margins + 1)
+        padded = F.pad(images[index, None], (columns, columns, rows, rows), mode="reflect")
+        view = padded[..., top : top + size[0], left : left + size[1]]
         views.append(view.flip(-1) if rng.random() < 0.5 else view)
     return torch.cat(views)
 
@@ -38,6 +41,6 @@ def hold_out(images: Tensor, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def mirrored_held_out(images: Tensor) -> Tensor:
-    """Crops are softer than what a model will see, and an earlier calibration may be fitted to the unchanged images."""
+    """Whole, as a model will see them, but not as an earlier calibration may have."""
     whole = images[-held:] if (held := _held_count(images)) else images[:_JUDGED]
     return whole.flip(-1) if whole.ndim == 4 else whole

@@ -56,12 +56,19 @@ def counter(monkeypatch):
     return counting
 
 
-def test_blocks_share_one_graph_whatever_their_drop_path_and_a_short_batch_adds_none(counter):
+def test_blocks_share_one_graph_whatever_their_drop_path(counter):
     counter.backend = "eager"
-    model = quantized(model=tiny(depth=4, drop_path_rate=0.3)).train()
-    compiled = lowvit.compile(copy.deepcopy(model))
+    model = lowvit.compile(quantized(model=tiny(depth=4, drop_path_rate=0.3)).train())
     for _ in range(2):
-        compiled(images(4)).sum().backward()
+        model(images(4)).sum().backward()
+    assert counter.frame_count == 1
+
+
+def test_a_short_batch_is_not_compiled_again(counter):
+    counter.backend = "eager"
+    model = quantized().train()
+    compiled = lowvit.compile(copy.deepcopy(model))
+    compiled(images(4))
     torch.testing.assert_close(_gradients(compiled, images(3)), _gradients(model, images(3)), atol=2e-3, rtol=1e-3)
     assert counter.frame_count == 1
 

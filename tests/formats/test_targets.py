@@ -1,6 +1,8 @@
 """The QDQ and QONNX formats, and training for them."""
 
+import ctypes
 import json
+import sys
 from collections import Counter
 
 import onnx
@@ -182,6 +184,18 @@ def test_a_runtime_that_computes_something_else_is_reported(tmp_path, monkeypatc
     monkeypatch.setattr(openvino, "compiled", lambda graph, *shape: real(graph.replace(b"\x03Max", b"\x03Min"), *shape))
     cli("export", model, "--format qdq --out", tmp_path / "m.onnx")
     assert "OpenVINO differs from the model in blocks.0" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's signal stack")
+def test_openvino_keeps_one_stack_for_signals(tmp_path):
+    def stack():
+        ctypes.CDLL(None).sigaltstack(None, found := (ctypes.c_size_t * 3)())
+        return found[0]
+
+    graph = _exported(tmp_path, "qdq", {})[1].read_bytes()
+    models, first = [openvino.compiled(graph)], stack()
+    models.append(openvino.compiled(graph))
+    assert stack() == first
 
 
 def test_for_qdq_what_could_saturate_or_exceed_int8_has_7_bits():

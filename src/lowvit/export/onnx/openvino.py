@@ -1,6 +1,7 @@
 """OpenVINO, which is an optional extra, as the judge of the QDQ files made for it."""
 
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,12 +19,18 @@ _LAYERS = ("FullyConnected", "Convolution")
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
-def compiled(graph: bytes, shape: list[int] | None = None, **settings: Any) -> Any:
-    """For the CPU, and with the arithmetic that the file states."""
+@cache
+def _core() -> Any:
+    """Each swaps the stack that signals run on. Two that end out of order leave a freed one, and Ctrl-C crashes."""
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # importing it would report to Intel
     import openvino
 
-    core = openvino.Core()
+    return openvino.Core()
+
+
+def compiled(graph: bytes, shape: list[int] | None = None, **settings: Any) -> Any:
+    """For the CPU, and with the arithmetic that the file states."""
+    core = _core()
     try:
         model = core.read_model(graph)
         if shape:

@@ -16,7 +16,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.core.onnx_exec import execute_onnx
 
 import lowvit
-from lowvit.data.batches import centre_batches
+from lowvit.data.batches import centre_views
 from lowvit.data.sources.splits import DataOptions, open_validation, relabel
 from lowvit.export.onnx import openvino
 from lowvit.models.describing import probe
@@ -47,10 +47,8 @@ RUNTIMES = {
 @torch.no_grad()
 def score(name, args):
     model, data = lowvit.load(name), DataOptions(args.data)
-    batches = centre_batches(
-        relabel(open_validation(data), model.card), model.card.preprocessing, data, torch.device("cpu")
-    )
-    images, labels = map(torch.cat, zip(*batches, strict=True))
+    photos = relabel(open_validation(data), model.card)
+    images, labels = centre_views(photos, model.card.preprocessing, data, torch.device("cpu"))
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
     images, labels = images[order], labels[order]
 

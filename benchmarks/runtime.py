@@ -31,6 +31,8 @@ from lowvit.export.onnx.model import open_session
 from lowvit.models.build import build
 from lowvit.models.describing import probe
 
+CORE = ov.Core()  # cores that end out of order leave signals a freed stack
+
 
 def quantized(name, kept, **options):
     if Path(name).exists():
@@ -48,7 +50,7 @@ def write_peers(card, folder):
     stock = build(card).eval()
     lowvit.export_onnx(stock, folder / "float.onnx")
     write_dynamic_int8(folder / "float.onnx", folder / "int8.onnx")
-    images, graph = probe(stock.card, 2).numpy()[:, None], ov.Core().read_model(folder / "float.onnx")
+    images, graph = probe(stock.card, 2).numpy()[:, None], CORE.read_model(folder / "float.onnx")
     graph.reshape(list(images[0].shape))
     graph = nncf.quantize(graph, nncf.Dataset(list(images)), model_type=nncf.ModelType.TRANSFORMER, subset_size=2)
     ov.save_model(graph, folder / "nncf.xml", compress_to_fp16=False)
@@ -82,7 +84,7 @@ def in_onnx_runtime(path, image, threads):
 
 def in_openvino(path, image, threads):
     settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
-    return partial(ov.Core().compile_model(path, "CPU", settings).create_infer_request().infer, image)
+    return partial(CORE.compile_model(path, "CPU", settings).create_infer_request().infer, image)
 
 
 def take_turns(calls, rounds):

@@ -12,7 +12,7 @@ _HELD_OUT, _LEAST_HELD, _JUDGED = 10, 8, 32  # one image in so many, and two cou
 def random_views(images: Tensor, count: int, seed: list[int]) -> Tensor:
     """``count`` random images, each shifted, and mirrored or not.
 
-    Enlarged crops would be softer than what a model will see, and steps that suit them clip the real images.
+    Enlarged crops would be softer than what a model will see, and training would adapt to that.
     """
     rng, size, views = np.random.default_rng(seed), np.array(images.shape[-2:]), []
     picked = np.resize(rng.permutation(len(images)), count)

@@ -11,10 +11,13 @@ def failed(reason: str) -> LowvitError:
     return LowvitError(f"The export failed its check, and no file was written: {reason}. Please report this.")
 
 
+def tolerance(expected: Tensor) -> Tensor:
+    """A thousandth of the largest value."""
+    return 1e-3 * expected.float().abs().max() + 1e-6
+
+
 def is_close(found: Tensor, expected: Tensor) -> bool:
-    """Within a thousandth of the largest value."""
-    limit = 1e-3 * expected.float().abs().max() + 1e-6
-    return found.shape == expected.shape and bool((found.float() - expected.float()).abs().max() <= limit)
+    return found.shape == expected.shape and bool((found.float() - expected.float()).abs().max() <= tolerance(expected))
 
 
 class ExportedModel(nn.Module):

@@ -14,7 +14,7 @@ import onnxruntime as ort
 import torch
 from torch import Tensor, nn
 
-from lowvit.export.exported import failed, is_close
+from lowvit.export.exported import failed, is_close, tolerance
 from lowvit.export.onnx.builder import Use
 from lowvit.export.onnx.lowering import Lowered
 from lowvit.export.onnx.model import INPUT, open_session
@@ -140,7 +140,7 @@ class _LenientShadow(_Shadow):
 
     def after(self, layer: nn.Module, args: tuple, output: Tensor) -> Tensor:
         found = self.values[self.use.output]
-        if ((found - output).abs() > 1e-3 * output.abs().max() + 1e-6).float().mean() > _MOST_DIFFERING:
+        if ((found - output).abs() > tolerance(output)).float().mean() > _MOST_DIFFERING:
             self.differing.append(self.names[layer])
         return found
 

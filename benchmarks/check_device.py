@@ -34,7 +34,8 @@ from lowvit.cli import demo
 from lowvit.cli.main import run
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
-from lowvit.data.sources.splits import DataOptions, open_splits
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_splits
 from lowvit.quant import compiling
 from lowvit.quant.blocks import blocks_of
 from lowvit.training.metrics import read_metrics

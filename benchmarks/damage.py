@@ -15,7 +15,8 @@ from pathlib import Path
 
 import lowvit
 from lowvit.data.labels.store import Store
-from lowvit.data.sources.splits import DataOptions, open_splits
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_splits
 
 
 def damaged(content, header):

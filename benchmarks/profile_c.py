@@ -47,7 +47,7 @@ def main():
     args = parser.parse_args()
     for run in args.runs:
         model = lowvit.load(run)
-        program = fuse(trace_steps(model, model.card.preprocessing.size))
+        program = fuse(trace_steps(model, model.card.preprocessing.shape))
         with tempfile.TemporaryDirectory() as scratch:
             write_contents(contents_of(program, model.card, Memory(program)), folder := Path(scratch))
             compiled = building.built(folder, args.kernels)

@@ -18,8 +18,8 @@ from lowvit.data.batches import Reader, TrainingBatches
 from lowvit.data.labels import store
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
-from lowvit.data.sources.images import scan
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.folders import scan
+from lowvit.data.sources.options import DataOptions
 from lowvit.models.card import Preprocessing
 
 CLASSES, CROPS, BATCH = 1000, 4, 256

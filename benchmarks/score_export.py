@@ -15,7 +15,9 @@ from harm import MODELS, compare, float_outputs, run
 
 import lowvit
 from lowvit.data.batches import centre_views
-from lowvit.data.sources.splits import DataOptions, open_validation, relabel
+from lowvit.data.sources.matching import relabel
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_validation
 from lowvit.tasks.table import task_of
 
 

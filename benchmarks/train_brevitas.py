@@ -18,7 +18,9 @@ from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.data.batches import Reader, TrainingBatches, centre_batches
 from lowvit.data.crops import CropOptions
 from lowvit.data.order import Order
-from lowvit.data.sources.splits import DataOptions, open_splits, relabel
+from lowvit.data.sources.matching import relabel
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_splits
 from lowvit.devices import keep_freed_memory
 from lowvit.quant.options import QuantOptions
 from lowvit.tasks.classes import Classes
@@ -55,7 +57,9 @@ def main():
     idle = Constraints(student, ConstraintOptions(), schedule.steps)  # it finds no lowvit quantizer to act on
     stepper = Stepper(objective, optimizer, schedule, idle, None, None, 1, args.seed)
     order = Order(len(training), batch, args.seed)
-    batches = TrainingBatches(Reader(training, data), order, CropOptions().for_images(training), preprocessing)
+    batches = TrainingBatches(
+        Reader(training, data), order, CropOptions().for_images(training, preprocessing.size), preprocessing
+    )
     start = time.perf_counter()
     for step in range(schedule.steps):
         stepper(step, batches(step))

@@ -6,23 +6,41 @@ from typing import TYPE_CHECKING, Any
 from lowvit.errors import LowvitError
 
 if TYPE_CHECKING:
+    from lowvit.api.jobs import evaluate, train
+    from lowvit.api.own_loop import Regulariser, param_groups
     from lowvit.calibration.pipeline import quantize
     from lowvit.export.exporters import export_onnx, save
     from lowvit.loading import load
     from lowvit.quant.compiling import compile
     from lowvit.quant.running import outputs
 
-__all__ = ["LowvitError", "compile", "export_onnx", "load", "outputs", "quantize", "save"]
+__all__ = [
+    "LowvitError",
+    "Regulariser",
+    "compile",
+    "evaluate",
+    "export_onnx",
+    "load",
+    "outputs",
+    "param_groups",
+    "quantize",
+    "save",
+    "train",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, because importing torch would make `lowvit --help` take seconds.
 _HOMES = {
+    "Regulariser": "api.own_loop",
     "compile": "quant.compiling",
+    "evaluate": "api.jobs",
     "export_onnx": "export.exporters",
     "load": "loading",
     "outputs": "quant.running",
+    "param_groups": "api.own_loop",
     "quantize": "calibration.pipeline",
     "save": "export.exporters",
+    "train": "api.jobs",
 }
 
 

@@ -9,6 +9,8 @@ from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
+from lowvit.errors import printable
+
 T = TypeVar("T")
 
 # Notices are logged as warnings, so that a program that never set up logging still shows them.
@@ -43,7 +45,7 @@ class StderrHandler(logging.Handler):
     """Prints above any progress bar, to whatever standard error is at that moment."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(printable(self.format(record)), file=sys.stderr)
 
 
 def bar(description: str, total: int, unit: str, done: int = 0) -> tqdm:

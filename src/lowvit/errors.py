@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable
 
 
@@ -33,6 +34,11 @@ def some(names: Iterable[object], limit: int = 4) -> str:
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
+
+
+def printable(text: str) -> str:
+    """Users' text with its control codes written out, so that it cannot steer a terminal. Lines stay lines."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda code: f"\\x{ord(code[0]):02x}", text)
 
 
 def first_line(error: BaseException) -> str:

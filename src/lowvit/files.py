@@ -23,6 +23,21 @@ from lowvit.errors import LowvitError, first_line
 T = TypeVar("T")
 
 
+class _Unread:
+    """Takes the place of a setting that a training script saved beside its weights."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+_STAND_INS = {
+    _Unread: "pathlib.PosixPath pathlib.WindowsPath pathlib.PurePosixPath pathlib.PureWindowsPath "
+    "pathlib._local.PosixPath pathlib._local.WindowsPath datetime.datetime datetime.timedelta types.SimpleNamespace",
+    dict: "lightning.fabric.utilities.data.AttributeDict lightning_fabric.utilities.data.AttributeDict "
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+}
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which replaces ``path`` only if the block succeeds."""
@@ -69,6 +84,10 @@ def check_replaceable(path: Path, kind: str, mark: bytes) -> None:
             if re.search(mark, content) is not None:
                 return
     raise LowvitError(f"{path} exists and is not {kind}, so lowvit will not replace it. Choose another name.")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lowvit"
 
 
 def is_vacant(folder: Path) -> bool:
@@ -119,12 +138,15 @@ def load_torch(path: Path) -> Any:
     rebuilders = {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float32(0).__reduce__()[0]}
     allowed: list[Any] = [argparse.Namespace, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bBhilefd")]
     allowed += [(f, f"numpy.{core}.multiarray.{name}") for name, f in rebuilders.items() for core in ("core", "_core")]
+    allowed += [(stand_in, name) for stand_in, names in _STAND_INS.items() for name in names.split()]
     try:
         with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        what = f"a {named[1]}, which" if named else "Python objects that"
         raise LowvitError(
-            f"{path} is damaged, or holds Python objects that lowvit will not unpickle. Save its tensors alone."
+            f"{path} is damaged, or holds {what} lowvit will not unpickle. Save its tensors alone."
         ) from error
     except Exception as error:  # a damaged pickle can raise anything
         raise LowvitError(f"Could not read {path}: {first_line(error)}. Restore or download the file.") from error

@@ -10,8 +10,9 @@ from lowvit.checkpoint.container import ModelFile
 from lowvit.data.labels.store import Store
 from lowvit.data.order import Order
 from lowvit.data.sources import listing
-from lowvit.data.sources.images import scan
-from lowvit.data.sources.splits import DataOptions, open_splits
+from lowvit.data.sources.folders import scan
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_splits
 
 
 @pytest.fixture

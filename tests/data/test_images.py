@@ -7,14 +7,17 @@ import pytest
 import scipy.io
 import torchvision
 from helpers import tiny, write_images
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 from lowvit import LowvitError
 from lowvit.data.crops import CropOptions, Cropper, Crops, cut
-from lowvit.data.decode import decode
+from lowvit.data.decode import UnreadableImage, _tell_once, decode
 from lowvit.data.order import Order
-from lowvit.data.sources.images import scan
-from lowvit.data.sources.splits import DataOptions, open_splits, open_validation, relabel
+from lowvit.data.sources.folders import scan
+from lowvit.data.sources.matching import relabel
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_splits, open_validation
+from lowvit.models import pixels as pixels_module
 
 RED = Image.new("RGB", (8, 6), (200, 30, 30))
 
@@ -144,10 +147,10 @@ def test_a_crop_is_cut_and_then_flipped():
 
 
 def test_tiny_images_are_only_flipped(tmp_path):
-    assert CropOptions().for_images(scan(write_images(tmp_path / "small", 3))).min_area == 1
+    assert CropOptions().for_images(scan(write_images(tmp_path / "small", 3)), (8, 8)).min_area == 1
     Image.new("RGB", (500, 375)).save(tmp_path / "photo.jpg")
     shutil.rmtree(tmp_path / "small")
-    assert CropOptions().for_images(scan(tmp_path)).min_area == 0.08
+    assert CropOptions().for_images(scan(tmp_path), (8, 8)).min_area == 0.08
 
 
 def test_order_visits_each_image_once_a_pass_for_any_number_of_ranks():
@@ -157,3 +160,70 @@ def test_order_visits_each_image_once_a_pass_for_any_number_of_ranks():
     seen = [pair for step in steps for pair in step]
     assert sorted(seen[:20]) == sorted((image, visit) for visit in (0, 1) for image in range(10))
     assert all(order.share(step, 0, 2) + order.share(step, 1, 2) == steps[step] for step in range(5))
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "levels", "notice"),
+    [
+        (np.float32([0, 0.4, 1]), "TIFF", [0, 102, 255], ""),
+        (np.float32([0, 90, 200]), "TIFF", [0, 90, 200], ""),
+        (np.int32([0, 90, 200]), "TIFF", [0, 90, 200], ""),
+        (np.int32([-1000, 0, 4000]), "TIFF", [0, 51, 255], "stretched"),
+        (np.uint16([0, 1024, 4095]), "PNG", [0, 4, 15], "12 bits"),
+        (np.uint16([0, 257, 65535]), "PPM", [0, 1, 255], ""),
+    ],
+)
+def test_deep_grey_images_keep_their_levels_or_get_a_notice(tmp_path, caplog, values, kind, levels, notice):
+    _tell_once.cache_clear()
+    Image.fromarray(values[None]).save(tmp_path / "a", kind)
+    assert decode(tmp_path / "a")[0, :, 1].tolist() == levels
+    assert notice in caplog.text if notice else not caplog.text
+
+
+def test_odd_metadata_is_no_obstacle(tmp_path):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "x" * 1_600_000, zip=True)
+    Image.fromarray(np.uint16([[25700, 5]])).save(tmp_path / "a.png", transparency=5, pnginfo=notes)
+    assert decode(tmp_path / "a.png")[0, :, 0].tolist() == [100, 255]
+    tags = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 4, b"abc")  # a resolution as text
+    RED.save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4))
+    assert decode(tmp_path / "a.jpg").shape == (8, 6, 3)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_every_orientation_is_as_pillow_turns_it(tmp_path, kind):
+    for orientation in range(1, 9):
+        (exif := Image.Exif())[0x0112] = orientation
+        Image.linear_gradient("L").rotate(30).resize((8, 6)).convert("RGB").save(tmp_path / "a", kind, exif=exif)
+        assert np.array_equal(decode(tmp_path / "a"), ImageOps.exif_transpose(Image.open(tmp_path / "a")))
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "TIFF", "WEBP", "GIF"])
+def test_a_damaged_image_loads_or_is_named(tmp_path, kind):
+    RED.save(tmp_path / "a", kind)
+    whole, named = (tmp_path / "a").read_bytes(), 0
+    for place in range(0, len(whole), 7):
+        try:
+            decode(whole[:place] + b"\x7f" + whole[place + 1 :], name=lambda: "this one")
+        except UnreadableImage as error:
+            named += "this one" in str(error)
+    assert named
+
+
+def test_a_thin_strip_is_cut_before_it_is_resized(monkeypatch):
+    sizes, real = [], pixels_module.resize
+    monkeypatch.setattr(
+        pixels_module, "resize", lambda pixels, size, mode: sizes.append(size) or real(pixels, size, mode)
+    )
+    strip = np.zeros((1, 20001, 3), np.uint8)
+    strip[:, 10000] = 200
+    view = pixels_module.centre(strip, tiny().card.preprocessing)
+    assert sizes[0][1] < 300 and view[0, 7, 0] == view[0, 8, 0] > 190
+
+
+@pytest.mark.parametrize("min_area", [0.1, 1])
+def test_crops_have_the_shape_of_a_wide_model(min_area):
+    cropper = CropOptions(min_area).for_images(None, (32, 96))
+    boxes = cropper.draw((300, 400), 200, np.random.default_rng(0)).boxes
+    aspect = boxes[:, 3] * 400 / (boxes[:, 2] * 300) / 3
+    assert aspect.min() > 0.749 and aspect.max() < 1.334 and (boxes[:, :2] + boxes[:, 2:]).max() < 1.0001

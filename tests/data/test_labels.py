@@ -16,8 +16,8 @@ from lowvit.data.labels.codecs import KEPT, Codec
 from lowvit.data.labels.fkd import FkdFolder
 from lowvit.data.labels.store import Store
 from lowvit.data.order import Order
-from lowvit.data.sources.images import scan
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.folders import scan
+from lowvit.data.sources.options import DataOptions
 from lowvit.models.card import Normalize
 
 

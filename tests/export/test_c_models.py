@@ -116,7 +116,7 @@ def test_moves_of_tokens_in_a_model_of_ones_own(between, tmp_path):
 
 
 def test_a_block_is_eight_steps_and_the_last_finishes_only_the_class_token():
-    steps = fuse(trace_steps(quantized(), (16, 16))).steps
+    steps = fuse(trace_steps(quantized(), (3, 16, 16))).steps
     kinds = "Rows Linear Attention Rows Linear Rows Linear Linear".split()
     assert [type(step).__name__ for step in steps if step.name.startswith("blocks.0.")] == kinds
     assert [step.rows for step in steps if isinstance(step, Linear)] == [16, 17, 17, 17, 17, 17, 1, 1, 1, 1]

@@ -17,7 +17,7 @@ import lowvit
 from lowvit import LowvitError, files
 from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.data.labels.store import Store
-from lowvit.data.sources.images import scan
+from lowvit.data.sources.folders import scan
 
 VERSION_1 = Path(__file__).parent / "version1"
 

@@ -12,7 +12,6 @@ from helpers import images, same, tiny, weights
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.checkpoint.finetune import load_start
 from lowvit.quant.quantizer import quantizers
 
 
@@ -78,20 +77,24 @@ def test_checkpoints_of_each_family_open(tmp_path, name, block):
     assert model(images(1, 224)).isfinite().all()
 
 
+def _filled(folder, checkpoint):
+    lowvit.save(tiny(), folder / "other")
+    return lowvit.load(folder / "other", checkpoint=checkpoint)
+
+
 @pytest.mark.parametrize(
     "wrap", [lambda s: s, lambda s: {"model": split_qkv(s)}, lambda s: {"state_dict": as_vvtq(tiny(seed=3))}]
 )
 def test_finetune_takes_bare_wrapped_and_split_weights(tmp_path, wrap):
     torch.save(wrap(tiny(seed=3).state_dict()), tmp_path / "start.pth")
-    model = tiny()
-    assert load_start(model, str(tmp_path / "start.pth"))
+    model = _filled(tmp_path, tmp_path / "start.pth")
     assert same(model.state_dict(), tiny(seed=3).state_dict())
 
 
 def test_finetune_fails_on_a_missing_encoder_weight(tmp_path):
     torch.save({k: t for k, t in tiny().state_dict().items() if "blocks.1.attn.qkv" not in k}, tmp_path / "start.pth")
     with pytest.raises(LowvitError, match=r"missing: blocks\.1\.attn\.qkv\.weight"):
-        load_start(tiny(), str(tmp_path / "start.pth"))
+        _filled(tmp_path, tmp_path / "start.pth")
 
 
 def test_finetune_downloads_over_https(tmp_path, monkeypatch):
@@ -107,8 +110,7 @@ def test_finetune_downloads_over_https(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.handle_request, daemon=True).start()
-        model = tiny()
-        load_start(model, f"https://127.0.0.1:{server.server_port}/start.pth")
+        model = _filled(tmp_path, f"https://127.0.0.1:{server.server_port}/start.pth")
     assert same(model.state_dict(), tiny(seed=3).state_dict())
 
 

@@ -116,7 +116,7 @@ def test_a_reference_adds_divergence_and_agreement(model_file, quantized_run, da
 @pytest.mark.parametrize(
     ("settings", "key", "shown", "headline"),
     [
-        (LABELS | {"problem_type": "multi_label_classification"}, "probability", torch.sigmoid, "top1"),
+        (LABELS | {"problem_type": "multi_label_classification"}, "probability", torch.sigmoid, "map"),
         (LABELS | {"problem_type": "regression"}, "value", lambda x: x, "explained"),
         ({"num_labels": 1}, "value", lambda x: x, "explained"),
     ],

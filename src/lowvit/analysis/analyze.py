@@ -18,7 +18,7 @@ from lowvit.calibration.pipeline import in_chunks
 from lowvit.console import log, track
 from lowvit.data.batches import centre_views, inference_batch
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.options import DataOptions
 from lowvit.models.card import card_of
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.convert import convert_like, plan_of
@@ -67,7 +67,7 @@ def analyze(
     converted = copy.deepcopy(float_model).to(device)
     convert_like(converted, model)
     with evaluating(converted), evaluating(model.to(device)):
-        parts = list_parts(converted, torch.zeros(1, 3, *preprocessing.size, device=device))
+        parts = list_parts(converted, torch.zeros(1, *preprocessing.shape, device=device))
         affordable = _MACS / len(parts) / sum(layer.macs for layer in plan.values())
         sample = images.sample(count or min(max(int(affordable), 8), 512), seed=0)
         views, labels = centre_views(sample, preprocessing, data, device)

@@ -1,7 +1,7 @@
 """The options that another run needs in order to differ from this one in its widths alone."""
 
 import copy
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.calibration.planning import make_plan
 from lowvit.console import log
 from lowvit.models.card import card_of
+from lowvit.models.settings import ModelSettings
 from lowvit.quant.convert import Plan, plan_of
 from lowvit.quant.mixing import mixers
 from lowvit.quant.options import SIDE_OPTIONS, QuantOptions
@@ -30,12 +31,13 @@ def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.
     if any(quantizer.spec.by_token for quantizer in quantizers(model).values()):
         given["input_steps"] = "token"  # auto might choose otherwise at other widths
     quant = QuantOptions(**given, override=tuple(stored["override"]), exclude=tuple(stored["exclude"]))
-    image = torch.zeros(1, 3, *card_of(model).preprocessing.size)
+    image = torch.zeros(1, *card_of(model).preprocessing.shape)
     mixings = {name: mixer.mixing for name, mixer in mixers(model).items()}
     if _layout(make_plan(copy.deepcopy(float_model), image, quant, mixings)) != _layout(plan_of(model)):
         log.warning("This run kept the quantizers of its --model. Add the options that shaped those to the config.")
     for name in quant.without_effect():
         del given[name]
-    given |= {name: stored.get(name) for name in ("img_size", *(field.name for field in fields(CalibrationOptions)))}
-    defaults = vars(QuantOptions()) | vars(CalibrationOptions())
-    return {name: value for name, value in given.items() if value != defaults.get(name)}
+    others = vars(ModelSettings()) | vars(CalibrationOptions())
+    given |= {name: stored[name] for name in others if name in stored}
+    defaults = vars(QuantOptions()) | others
+    return {name: value for name, value in given.items() if value not in (defaults.get(name), [])}

@@ -35,6 +35,7 @@ from lowvit.quant.mixing import Mixer
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Quantizer
 from lowvit.quant.running import evaluating, outputs
+from lowvit.quant.targets import Target
 from lowvit.tasks.table import task_for
 from lowvit.tasks.task import Task
 
@@ -245,17 +246,28 @@ def quantize(
     abits: int | None = None,
     *,
     calibration: Iterable[Any] | Tensor,
+    calib: Effort | None = None,
+    calib_images: int | None = None,
+    override: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    target: Target | None = None,
+    rotate: bool = True,
+    mix: bool | None = None,
     **options: Any,
 ) -> Model:
     """Quantize ``model`` in place, calibrate it, and return it. Do this before building an optimizer or DDP.
 
     ``calibration`` yields normalised training images: tensors, ``(images, labels)`` pairs, or mappings with
-    ``pixel_values``. ``options`` are the quantizer and calibration flags of ``lowvit train``, with underscores.
+    ``pixel_values``.
+
+    ``calib`` is ranges, quick or thorough, on ``calib_images`` of them. ``override`` gives matching layers other
+    widths, as in ``"blocks.0.*=w8a8"``, and ``exclude`` leaves them in float. ``target`` keeps to what the export
+    format qdq or qonnx can hold. ``rotate`` spreads outliers, which moves inner features to another basis. ``mix``
+    adds small transforms at run time. ``options`` are the other quantizer and calibration flags of ``lowvit train``.
     """
-    options = {
-        key: (value,) if key in ("override", "exclude") and isinstance(value, str) else value
-        for key, value in options.items()
-    }
+    options |= {"calib": calib, "calib_images": calib_images, "target": target, "rotate": rotate, "mix": mix}
+    for key, patterns in ("override", override), ("exclude", exclude):
+        options[key] = (patterns,) if isinstance(patterns, str) else tuple(patterns)
     known = [{field.name for field in fields(kind)} for kind in (QuantOptions, CalibrationOptions)]
     for key in options.keys() - known[0] - known[1]:
         raise LowvitError(f"quantize has no option {key!r}.{suggestion(key, known[0] | known[1])}")

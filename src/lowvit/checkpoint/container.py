@@ -112,7 +112,7 @@ def _check_all_run(model: nn.Module, card: Card) -> None:
         idle.pop(layer, None)
 
     with hooked(list(idle), before=reach):
-        trial_run(model, card.preprocessing.size)
+        trial_run(model, card.preprocessing.shape)
     if idle:
         raise ValueError(f"{some(idle.values(), 2)} would not be used")
 
@@ -137,7 +137,9 @@ class ModelFile:
         is_verified = _verify(path)
         tensors, stored = files.load_safetensors(path)
         if HEADER_KEY not in stored:
-            raise LowvitError(f"{path} holds bare weights. Give its folder, or an architecture with --finetune {path}.")
+            raise LowvitError(
+                f"{path} holds bare weights. Give its folder, or an architecture with --checkpoint {path}."
+            )
         with files.reading(path):
             header = files.typed(path, json.loads(stored[HEADER_KEY]), dict[str, Any])
         has_checksum = header.pop("crc32", None) is not None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvit import files
 from lowvit.calibration.planning import make_plan
+from lowvit.checkpoint.foreign import read_checkpoint
 from lowvit.errors import LowvitError
 from lowvit.models.build import from_timm, load_weights, replace_classifier
 from lowvit.models.card import card_of, with_card
@@ -34,16 +34,6 @@ _ACTIVATIONS = [
     (r"(proj|conv)\.input", "quant"),
     (r"^head(\.fc|_dist)?\.input", "quant"),
 ]
-
-
-def unwrap(content: Any, source: object) -> dict[str, Tensor]:
-    """The weights in a checkpoint, bare or wrapped, without DDP's prefix."""
-    for key in "state_dict", "model":
-        if isinstance(content, dict) and isinstance(content.get(key), dict):
-            content = content[key]
-    if not isinstance(content, dict) or not content or not all(isinstance(t, Tensor) for t in content.values()):
-        raise LowvitError(f"{source} holds no weights, bare or under 'state_dict' or 'model'. Give a model file.")
-    return {key.removeprefix("module."): tensor for key, tensor in content.items()}
 
 
 def to_timm_keys(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -122,12 +112,12 @@ class _Quantizers:
 
 
 def read_vvtq(path: Path) -> nn.Module:
-    weights = to_timm_keys(unwrap(files.load_torch(path), path))
+    weights = to_timm_keys(read_checkpoint(str(path)).weights)
     architecture = _architecture(weights)
     head = weights.get("head.weight", weights.get("head.fc.weight"))
     if not architecture or head is None:
         raise LowvitError(
-            f"{path} is not a DeiT, Swin-T or SReT from VVTQ. Name its architecture, with --finetune {path}."
+            f"{path} is not a DeiT, Swin-T or SReT from VVTQ. Name its architecture, with --checkpoint {path}."
         )
     model = from_timm(architecture, pretrained=False)
     classes, ids = name_classes(len(head), None)
@@ -138,7 +128,7 @@ def read_vvtq(path: Path) -> nn.Module:
     load_weights(model, {key: t for key, t in weights.items() if key.rpartition(".")[2] not in QUANTIZER_FIELDS}, path)
 
     stored = _Quantizers(weights, architecture, path)
-    template = make_plan(model, torch.zeros(1, 3, *preprocessing.size), QuantOptions(8, 8))
+    template = make_plan(model, torch.zeros(1, *preprocessing.shape), QuantOptions(8, 8))
     plan = {name: stored.plan(name, layer) for name, layer in template.items()}
     if any(layer.specs for layer in plan.values()):
         apply_plan(model, plan)

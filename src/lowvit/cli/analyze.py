@@ -14,7 +14,9 @@ from lowvit.analysis.recipe import quantizer_options
 from lowvit.checkpoint.container import ModelFile
 from lowvit.cli.config import MODEL, Config, section
 from lowvit.cli.tables import print_table
-from lowvit.data.sources.splits import DataOptions, open_splits, relabel
+from lowvit.data.sources.matching import relabel
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_splits
 from lowvit.errors import LowvitError, check_range
 from lowvit.loading import float_model_of, load_torch_model
 from lowvit.models.card import card_of
@@ -50,7 +52,7 @@ class AnalyzeOptions:
 
 def _print(result: dict[str, Any], task: Task) -> None:
     score, divergence = task.columns[task.headline], "KL" if task.reads_labels else task.divergence_title
-    in_float = f"Float {score.title.lower()}: {score.show(result[f'float_{task.headline}'])}"
+    in_float = f"Float {score.in_sentence}: {score.show(result[f'float_{task.headline}'])}"
     print(f"Each part quantized alone, on {result['images']} training images. {in_float}\n")
     for view, shown in ("kind", None), ("block", _WORST), ("head", _WORST), ("quantizer", _WORST):
         rows = sorted((row for row in result["sensitivity"] if row["view"] == view), key=lambda row: -row["kl"])[:shown]

@@ -13,8 +13,10 @@ from lowvit.errors import LowvitError, flag, suggestion
 from lowvit.paths import CONFIG, is_run, moved_along
 
 MAX_BYTES = 2**18
-_INPUTS = ("data", "labels", "teacher", "model", "finetune")
-_NUMBER_LISTS = ("--decay-milestones", "--decay-factors", "--lr-noise", "--opt-betas")
+_INPUTS = ("data", "val_data", "image_root", "labels", "teacher", "model", "finetune", "checkpoint", "classes")
+_NUMBER_LISTS = ("--decay-milestones", "--decay-factors", "--lr-noise", "--opt-betas", "--mean", "--std", "--img-size")
+_LITERALS = {"true": "True", "false": "False", "null": "None"}
+_TIMM_NAMES = {"data_dir": "data", "output": "out", "initial_checkpoint": "checkpoint", "class_map": "classes"}
 
 GENERAL = Group("General", sort_key=99)
 MODEL, OUTPUT = Parameter(group=Group("Model", sort_key=0)), Parameter(group=Group("Output", sort_key=2))
@@ -26,6 +28,9 @@ Config = Annotated[
 def section(title: str, order: int) -> Parameter:
     """Show a dataclass's fields as flat flags under one heading."""
     return Parameter(name="*", group=Group(title, sort_key=order))
+
+
+SETTINGS = section("What the model's files do not say", 1)
 
 
 def split_lists(arguments: Sequence[str]) -> list[str]:
@@ -60,10 +65,47 @@ def _read(path: Path) -> dict[str, Any]:
         raise LowvitError(f"Could not read --config {path}: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):
         raise LowvitError(f"--config {path} must hold lines of the form 'option: value'.")
-    for key, value in content.items():  # aliases can make nested lists endless
-        if not all(isinstance(item, str) for item in (value if isinstance(value, list) else [value])):
-            raise LowvitError(f"{path} nests lists or mappings under {key!r}. Give one value, or one list of values.")
     return content
+
+
+def _flat(path: str, key: str, value: Any) -> str | list[str]:
+    """Aliases can make nested lists endless."""
+    if flag(key) == "--model-kwargs" and isinstance(value, dict):
+        pairs = ((name, _flat(path, name, item)) for name, item in value.items())
+        return [f"{name}={_LITERALS.get(v, v) if isinstance(v, str) else '[' + ','.join(v) + ']'}" for name, v in pairs]
+    if not all(isinstance(item, str) for item in (value if isinstance(value, list) else [value])):
+        raise LowvitError(f"{path} nests lists or mappings under {key!r}. Give one value, or one list of values.")
+    return value
+
+
+def _idle_in_timm_file(content: dict[str, Any], has_teacher: bool) -> list[str]:
+    """timm writes every option, also those that the others leave nothing to do."""
+    from lowvit.training.schedule import unused_options
+
+    def is_set(key: str) -> bool:
+        return content.get(key) not in (None, "", "null", "0", "0.0")
+
+    idle = unused_options(str(content.get("sched", "cosine")))
+    idle += ["color_jitter"] * (is_set("aa") and "3a" not in content["aa"])
+    idle += ["smoothing"] * (has_teacher and not is_set("task_loss_weight"))
+    idle += ["warmup_lr"] * (not is_set("warmup_epochs"))
+    return [key for key in idle if key in content]
+
+
+def _check_keys(path: str, content: dict[str, Any], known: list[str], command: str, has_teacher: bool) -> None:
+    unknown = [key for key in content if flag(key.lstrip("-")) not in known]
+    if len(unknown) == 1:
+        hint = suggestion(unknown[0], [other[2:].replace("-", "_") for other in known])
+        raise LowvitError(f"{path} sets {unknown[0]!r}, which is no option of `lowvit {command}`.{hint}")
+    if unknown:
+        renamed = [f"{key} to {_TIMM_NAMES[key]}" for key in unknown if key in _TIMM_NAMES]
+        idle = _idle_in_timm_file(content, has_teacher) if renamed else []
+        raise LowvitError(
+            f"{path} sets options that `lowvit {command}` lacks. "
+            + (f"Rename {', '.join(renamed)}. " if renamed else "")
+            + f"Remove {', '.join(key for key in unknown if key not in _TIMM_NAMES) or 'nothing else'}."
+            + (f" Also remove {', '.join(idle)}, which would do nothing here." if idle else "")
+        )
 
 
 def _follow_run(values: dict[str, Any], run: Path, resumes: bool) -> None:
@@ -85,14 +127,15 @@ def apply_config(app: App, commands: tuple[str, ...], arguments: ArgumentCollect
     ]
     known = [name for name in known if name.startswith("--") and name != "--config"]
     values = {}
-    for key, value in _read(Path(paths[-1])).items():
-        name = flag(key.lstrip("-"))
-        if name not in known:
-            hint = suggestion(key, [other[2:].replace("-", "_") for other in known])
-            raise LowvitError(f"{paths[-1]} sets {key!r}, which is no option of `lowvit {commands[0]}`.{hint}")
+    content = _read(Path(paths[-1]))
+    has_teacher = any(a.tokens for a in arguments if a.name in ("--wbits", "--abits", "--teacher", "--labels"))
+    _check_keys(paths[-1], content, known, commands[0], has_teacher)
+    for key, given in content.items():
+        name, value = flag(key.lstrip("-")), _flat(paths[-1], key, given)
         if value not in ("", "null", "~", []):
-            is_list = name in _NUMBER_LISTS and isinstance(value, str)
-            values[name[2:]] = value.replace(",", " ").split() if is_list else value
+            values[name[2:]] = (
+                value.replace(",", " ").split() if name in _NUMBER_LISTS and isinstance(value, str) else value
+            )
     source = Path(paths[-1]).resolve()
     if (
         commands[0] == "train"

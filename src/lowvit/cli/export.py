@@ -2,13 +2,14 @@ from pathlib import Path
 from typing import Annotated
 
 from lowvit import files
-from lowvit.cli.config import MODEL, OUTPUT, Config
+from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config
 from lowvit.cli.tables import print_table
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.export.exporters import EXPORTERS, Exporter
 from lowvit.loading import load_torch_model
 from lowvit.models.card import card_of
+from lowvit.models.settings import ModelSettings
 from lowvit.paths import BEST, FLOAT, LAST, is_run
 from lowvit.quant.convert import plan_of
 
@@ -44,6 +45,7 @@ def command(
     model: Annotated[str, MODEL],
     *,
     out: Annotated[Path, OUTPUT],
+    settings: Annotated[ModelSettings, SETTINGS] = ModelSettings(),
     format: Annotated[str | None, OUTPUT] = None,
     batch_size: Annotated[int | None, OUTPUT] = None,
     config: Config = None,
@@ -62,8 +64,9 @@ def command(
     exporter = _exporter(format, out)
     if batch_size is not None and not exporter.takes_batch_size:
         raise LowvitError(f"--batch-size does nothing for {exporter.description}. Leave it out.")
-    _check_out(out, model, exporter)
-    loaded = load_torch_model(model)
+    for source in filter(None, (model, settings.checkpoint)):
+        _check_out(out, source, exporter)
+    loaded = load_torch_model(model, settings)
     if not plan_of(loaded) and exporter.suffix:
         log.warning("%s is not quantized, so the file holds a float model.", model)
     result = exporter.write(loaded, card_of(loaded), out, **({} if batch_size is None else {"batch_size": batch_size}))

@@ -3,13 +3,16 @@ from pathlib import Path
 from typing import Annotated
 
 from lowvit import devices, distributed
-from lowvit.cli.config import Config, section
+from lowvit.cli.config import SETTINGS, Config, section
 from lowvit.cli.launch import Processes, on_ranks
 from lowvit.data.crops import CropOptions
+from lowvit.data.labels.store import fingerprint_in
 from lowvit.data.sources import listing
-from lowvit.data.sources.splits import DataOptions, open_splits
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_splits
 from lowvit.errors import LowvitError, check_range
-from lowvit.loading import load
+from lowvit.loading import open_model
+from lowvit.models.settings import ModelSettings
 from lowvit.training.labelling import LabelOptions, convert_fkd, label
 
 
@@ -19,8 +22,6 @@ class SourceOptions:
     """The store's folder. An unfinished store is continued."""
     teacher: str | None = None
     """The MODEL that scores the crops."""
-    img_size: int | None = None
-    """Resample the teacher to take square images of this side."""
     from_fkd: Path | None = None
     """Convert this FKD label folder, instead of running a teacher."""
     num_classes: int = 1000
@@ -37,6 +38,7 @@ class SourceOptions:
 def command(
     *,
     source: Annotated[SourceOptions, section("Source and store", 0)],
+    settings: Annotated[ModelSettings, SETTINGS] = ModelSettings(),
     data: Annotated[DataOptions, section("Data", 1)],
     options: Annotated[LabelOptions, section("Labels", 2)] = LabelOptions(),
     crop: Annotated[CropOptions, section("Crops", 3)] = CropOptions(),
@@ -48,21 +50,22 @@ def command(
     Example: lowvit label --teacher google/vit-base-patch16-224 --data photos --crops 4 --out labels
     """
     if source.from_fkd and (
-        replace(options, label_type=None) != LabelOptions() or crop != CropOptions() or source.img_size
+        replace(options, label_type=None) != LabelOptions() or crop != CropOptions() or settings != ModelSettings()
     ):
         raise LowvitError(
             "--from-fkd keeps the folder's crops and scores. Of the label options, give only --label-type."
         )
 
     def work() -> None:
-        images = open_splits(data, distributed.on_first(lambda: listing.read(source.out)))[0]
+        earlier = distributed.on_first(lambda: listing.read(source.out))
+        images = open_splits(data, earlier, lambda: distributed.on_first(lambda: fingerprint_in(source.out)))[0]
         if source.from_fkd:
             made = convert_fkd(
                 source.from_fkd, images, source.out, source.num_classes, options.label_type, data.workers
             )
         else:
             name = str(source.teacher)
-            teacher = load(name, img_size=source.img_size)
+            teacher = open_model(name, settings)
             made = label(teacher, name, images, source.out, options, crop, data, devices.current())
         if distributed.rank() == 0:
             size = made.codec.dtype.itemsize

@@ -5,14 +5,15 @@ from typing import Annotated
 import torch
 
 from lowvit import devices
-from lowvit.cli.config import MODEL, OUTPUT, Config
+from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config
 from lowvit.cli.tables import print_table
 from lowvit.data.crops import stack
 from lowvit.data.decode import decode
 from lowvit.errors import LowvitError
-from lowvit.loading import load
+from lowvit.loading import open_model
 from lowvit.models.card import Normalize, card_of
 from lowvit.models.pixels import centre
+from lowvit.models.settings import ModelSettings
 from lowvit.quant.finite import finite_outputs
 from lowvit.quant.running import outputs
 from lowvit.tasks.table import task_of
@@ -24,6 +25,7 @@ def command(
     model: Annotated[str, MODEL],
     /,
     *images: Annotated[Path, MODEL],
+    settings: Annotated[ModelSettings, SETTINGS] = ModelSettings(),
     top: Annotated[int | None, OUTPUT] = None,
     json: Annotated[bool, OUTPUT] = False,
     config: Config = None,
@@ -40,7 +42,7 @@ def command(
     """
     if not images or (top is not None and top < 1):
         raise LowvitError("Give at least one image after the model, and a --top of 1 or more.")
-    loaded, device = load(model), devices.current()
+    loaded, device = open_model(model, settings), devices.current()
     card = card_of(loaded)
     task, normalize = task_of(card), Normalize(card.preprocessing).to(device)
     if top and task.name in ("features", "values"):

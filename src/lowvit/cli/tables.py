@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
+from lowvit.errors import printable
 from lowvit.quant.bitops import bitops, layer_bitops
 from lowvit.quant.convert import width_label
 from lowvit.quant.layers import quantized_layers
@@ -21,7 +22,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], left: int
     for index, column in enumerate(columns):
         table.add_column(column, justify="left" if index < left else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))  # as Text, a name with brackets is not markup
+        table.add_row(*(Text(printable(str(cell)).replace("\n", r"\n")) for cell in row))  # Text has no markup
     console = Console()
     console.width = console.width if console.is_terminal else 10_000  # a pipe gets whole lines
     console.print(table)

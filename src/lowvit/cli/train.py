@@ -7,8 +7,9 @@ from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.cli.config import GENERAL, Config, section
 from lowvit.cli.launch import Processes, on_ranks
 from lowvit.cli.tables import print_table, print_widths
+from lowvit.data.augmenting import AugmentOptions
 from lowvit.data.crops import CropOptions
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.options import DataOptions
 from lowvit.loading import load
 from lowvit.quant.options import QuantOptions
 from lowvit.tasks.table import task_named
@@ -68,6 +69,7 @@ def command(
     calibration: Annotated[CalibrationOptions, section("Calibration", 4)] = CalibrationOptions(),
     teaching: Annotated[TeacherOptions, section("Distillation", 5)] = TeacherOptions(),
     crop: Annotated[CropOptions, section("Crops", 6)] = CropOptions(),
+    augment: Annotated[AugmentOptions, section("Augmentation", 6)] = AugmentOptions(),
     schedule: Annotated[ScheduleOptions, section("Schedule", 7)] = ScheduleOptions(),
     optimizer: Annotated[OptimizerOptions, section("Optimizer", 8)] = OptimizerOptions(),
     constraints: Annotated[ConstraintOptions, section("Oscillation and learned widths", 9)] = ConstraintOptions(),
@@ -79,5 +81,5 @@ def command(
 
     Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run
     """
-    job = Job(model, data, run, quant, calibration, teaching, crop, optimizer, schedule, constraints)
+    job = Job(model, data, run, quant, calibration, teaching, crop, optimizer, schedule, constraints, augment)
     on_ranks(nproc, lambda: train_and_print(job, show_widths))

@@ -16,9 +16,10 @@ from lowvit.cli.train import train_and_print
 from lowvit.compat.flags import parse
 from lowvit.compat.options import as_words, data_options, evaluated_model, training_options
 from lowvit.console import log
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError
-from lowvit.training.job import Job, converted
+from lowvit.options import options_from
+from lowvit.training.job import Job
 
 
 def _run(args: argparse.Namespace, processes: int) -> None:
@@ -30,7 +31,7 @@ def _run(args: argparse.Namespace, processes: int) -> None:
     data = data_options(args, processes)
     if args.evaluate:
         announce("eval", model := evaluated_model(args))
-        score_and_print(model, converted(data, DataOptions), show_widths=args.show_bit_state)
+        score_and_print(model, options_from("eval", data, DataOptions)[0], show_widths=args.show_bit_state)
     else:
         announce("train", *as_words(options := training_options(args)))
         train_and_print(Job.of(options | data), args.show_bit_state)

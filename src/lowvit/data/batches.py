@@ -1,7 +1,7 @@
 """Batches of uint8 images for training, labelling and evaluation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from lowvit.console import log
+from lowvit.data.augmenting import Augmenter, seeded
 from lowvit.data.crops import BOX_UNIT, Cropper, Crops, cut, stack
 from lowvit.data.decode import UnreadableImage
 from lowvit.data.labels.opening import Labels
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError
 from lowvit.models.card import Normalize, Preprocessing
-from lowvit.models.pixels import centre
+from lowvit.models.pixels import centre, resize
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Reader:
 
     images: ImageSet
     options: DataOptions
+    passes_over_bad: bool = False
+    """In silence, for a first look. The real work reports them."""
     named: set[int] = field(default_factory=set)
 
     def read(self, index: int, sufficient_side: int, upright: bool = True) -> np.ndarray | None:
@@ -39,7 +42,7 @@ class Reader:
             return None
 
     def reject(self, index: int, reason: str) -> None:
-        if self.images.is_removed(index):
+        if self.images.is_removed(index) or self.passes_over_bad:
             return
         if not self.options.skip_unreadable:
             raise UnreadableImage(f"{reason.removesuffix('.')}, or pass --skip-unreadable.")
@@ -54,12 +57,15 @@ class _Centres:
     preprocessing: Preprocessing
 
     def __call__(self, indices: range) -> tuple[Tensor, Tensor]:
-        views, kept = [], []
-        for index in indices:
-            if (pixels := self.reader.read(index, self.preprocessing.sufficient_side)) is not None:
-                views.append(centre(pixels, self.preprocessing))
-                kept.append(index)
-        return stack(views, self.preprocessing), torch.from_numpy(self.reader.images.labels[kept])
+        views, kept, images, view = [], [], self.reader.images, self.preprocessing
+        if images.source.is_prepared:
+            view = replace(view, crop_pct=1.0)
+        with seeded([indices.start]):
+            for index in indices:
+                if (pixels := self.reader.read(index, view.sufficient_side)) is not None:
+                    views.append(centre(pixels, view))
+                    kept.append(index)
+        return stack(views, view), torch.from_numpy(images.targets(kept))
 
 
 def inference_batch(preprocessing: Preprocessing, device: torch.device) -> int:
@@ -76,12 +82,14 @@ def centre_batches(
     rank: int = 0,
     ranks: int = 1,
     size: int = 0,
+    passes_over_bad: bool = False,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Normalised evaluation views and their labels, on the device. Batches are the same for any number of ranks."""
     size = size or inference_batch(preprocessing, device)
     keys = [range(start, min(start + size, len(images))) for start in range(0, len(images), size)][rank::ranks]
     normalize = Normalize(preprocessing).to(device)
-    for pixels, labels in prefetch(_Centres(Reader(images, options), preprocessing), keys, options.workers):
+    make = _Centres(Reader(images, options, passes_over_bad), preprocessing)
+    for pixels, labels in prefetch(make, keys, options.workers):
         if len(pixels):
             yield normalize(pixels.to(device, non_blocking=True)), labels.to(device, non_blocking=True)
 
@@ -90,7 +98,7 @@ def centre_views(
     images: ImageSet, preprocessing: Preprocessing, options: DataOptions, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """All of ``centre_batches`` at once."""
-    views, labels = torch.empty(len(images), 3, *preprocessing.size, device=device), list[Tensor]()
+    views, labels = torch.empty(len(images), *preprocessing.shape, device=device), list[Tensor]()
     for batch, own in centre_batches(images, preprocessing, options, device):
         views[sum(map(len, labels)) :][: len(batch)] = batch
         labels.append(own)
@@ -101,14 +109,17 @@ def centre_views(
 
 class Batch(NamedTuple):
     images: Tensor  # uint8 (crops, height, width, 3)
-    labels: Tensor  # -1 where unknown
+    labels: Tensor  # class numbers, which are -1 where unknown, or a 0 or 1 for each class
     targets: Tensor | None  # stored probabilities
     teacher_images: Tensor | None  # the same crops, for a teacher that takes another size or filter
 
 
 @dataclass
 class TrainingBatches:
-    """Makes one rank's batch for any step. Crops depend on the seed, the image and the pass, and on nothing else."""
+    """Makes one rank's batch for any step.
+
+    Crops depend on the seed, the image and the pass. Augmentation depends on the seed, the step and the rank.
+    """
 
     reader: Reader
     order: Order
@@ -119,6 +130,7 @@ class TrainingBatches:
     ranks: int = 1
     crops_in_turn: bool = True
     """Use all of an image's stored crops before any repeats. Runs of format version 1 draw them anew at each visit."""
+    augmenter: Augmenter | None = None
 
     def _stored_crops(self, stored: int, index: int, visit: int, count: int) -> np.ndarray:
         if not self.crops_in_turn:
@@ -141,10 +153,23 @@ class TrainingBatches:
         pixels = self.reader.read(index, int(max(size) / max(boxes[:, 2:].min(), 0.01)), self.source.upright)
         return None if pixels is None else (pixels, Crops(boxes, records["flip"]), records)
 
+    def _views(self, pixels: np.ndarray, crops: Crops) -> list[list[np.ndarray]]:
+        """For the student, and for a teacher that needs its own."""
+        takers = [self.student, self.teacher] if self.teacher else [self.student]
+        if self.augmenter is None:
+            return [cut(pixels, crops, taker) for taker in takers]
+        # Both must see the same changes, so they are made once, at the larger size.
+        changed = list(map(self.augmenter, cut(pixels, crops, max(takers, key=lambda taker: taker.size))))
+        return [[resize(view, taker.size, taker.interpolation) for view in changed] for taker in takers]
+
     def __call__(self, step: int) -> Batch:
+        with seeded([self.order.seed, step, self.rank]):
+            return self._batch(step)
+
+    def _batch(self, step: int) -> Batch:
         count, images = self.order.crops_at(step), self.reader.images
         views, teacher_views, stored = (list[np.ndarray]() for _ in range(3))
-        labels: list[int] = []
+        shown: list[int] = []
         for first, visit in self.order.share(step, self.rank, self.ranks):
             for skipped in range(len(images)):  # the next readable image stands in, with its own labels
                 index = (first + skipped) % len(images)
@@ -153,13 +178,12 @@ class TrainingBatches:
             else:
                 raise LowvitError("None of the training images can be read. Check the folder.")
             pixels, crops, records = loaded
-            views += cut(pixels, crops, self.student)
-            labels += [images.labels[index]] * count
+            for kept, more in zip((views, teacher_views), self._views(pixels, crops), strict=False):
+                kept += more
+            shown += [index] * count
             stored += [] if records is None else [records]
-            if self.teacher:
-                teacher_views += cut(pixels, crops, self.teacher)
         targets = None
         if not isinstance(self.source, Cropper):
             targets = torch.from_numpy(self.source.codec.decode(np.concatenate(stored)))
         seen_by_teacher = stack(teacher_views, self.teacher) if self.teacher else None
-        return Batch(stack(views, self.student), torch.tensor(labels), targets, seen_by_teacher)
+        return Batch(stack(views, self.student), torch.from_numpy(images.targets(shown)), targets, seen_by_teacher)

@@ -29,16 +29,17 @@ class CropOptions:
         check_range(self, 0.001, 1, fields="min_area")
         check_range(self, 0, 1, fields="hflip")
 
-    def for_images(self, images: ImageSet) -> "Cropper":
-        if self.min_area:
-            return Cropper(self.min_area, self.hflip)
+    def for_images(self, images: ImageSet, size: tuple[int, int]) -> "Cropper":
+        """``size`` is the model's."""
+        if self.min_area or images.source.is_prepared:
+            return Cropper(self.min_area or 1.0, self.hflip, size[1] / size[0])
         sample, sides = images.sample(16, seed=0), []
         for index in range(len(sample)):
             try:
                 sides.append(min(sample.read(index, sufficient_side=256).shape[:2]))
             except UnreadableImage:
                 continue  # reported when its turn comes
-        return Cropper(float(np.clip((64 / np.median(sides or [256])) ** 2, 0.08, 1)), self.hflip)
+        return Cropper(float(np.clip((64 / np.median(sides or [256])) ** 2, 0.08, 1)), self.hflip, size[1] / size[0])
 
 
 class Crops(NamedTuple):
@@ -50,20 +51,25 @@ class Crops(NamedTuple):
 class Cropper:
     min_area: float
     hflip: float
+    aspect: float = 1.0  # the model's width over its height
 
     def sufficient_side(self, size: tuple[int, int]) -> int:
         """The image side at which the smallest crop still has ``size`` pixels."""
         return math.ceil(max(size) / math.sqrt(self.min_area * 3 / 4))
 
     def draw(self, shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Crops:
-        """Crops of random area, with an aspect ratio from 3/4 to 4/3; the whole image where none fits."""
-        flips = rng.random(count) < self.hflip
+        """Crops of random area, with 3/4 to 4/3 of the model's aspect ratio; the largest where none fits.
+
+        That is the whole image for a square model, and for any other the most that has the model's shape.
+        """
+        flips, wider = rng.random(count) < self.hflip, self.aspect * shape[0] / shape[1]
+        largest = np.ones(2) if self.aspect == 1 else np.minimum([1 / wider, wider], 1)
         if self.min_area == 1:
-            return Crops(np.array([[0.0, 0.0, 1.0, 1.0]] * count), flips)
-        area = rng.uniform(self.min_area, 1, (count, _TRIES))
-        aspect = (4 / 3) ** rng.uniform(-1, 1, (count, _TRIES)) * shape[0] / shape[1]
+            return Crops(np.round(np.array([[*(1 - largest) / 2, *largest]] * count) * BOX_UNIT) / BOX_UNIT, flips)
+        area = rng.uniform(self.min_area, 1, (count, _TRIES)) * largest.prod()
+        aspect = (4 / 3) ** rng.uniform(-1, 1, (count, _TRIES)) * self.aspect * shape[0] / shape[1]
         tries = np.sqrt(np.stack([area / aspect, area * aspect], axis=-1))
-        tries[:, -1] = 1
+        tries[:, -1] = largest
         sides = tries[np.arange(count), (tries <= 1).all(-1).argmax(1)]
         boxes = np.concatenate([rng.random((count, 2)) * (1 - sides), sides], axis=1)
         return Crops(np.round(boxes * BOX_UNIT) / BOX_UNIT, flips)

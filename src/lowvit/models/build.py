@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from lowvit.errors import LowvitError, first_line, some, suggestion
 from lowvit.models import hf_vit, sret, transformers_models  # noqa: F401  (importing registers two with timm)
-from lowvit.models.card import TRANSFORMERS, Card, Preprocessing, card_of, with_card
-from lowvit.models.classes import name_classes
+from lowvit.models.card import TRANSFORMERS, Card, Preprocessing, card_of, for_channels, with_card
+from lowvit.models.classes import in_class_order, name_classes
 from lowvit.quant.convert import apply_plan, plan_of
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
@@ -50,7 +50,9 @@ def misfits(missing: Sequence[str], unexpected: Sequence[str], misshapen: Sequen
     return "; ".join(f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
+def load_weights(
+    model: nn.Module, weights: Mapping[str, Tensor], source: object, fix: str = "Check the architecture"
+) -> None:
     """Copy ``weights`` into ``model``. Any missing, stray or misshapen key is an error that names it."""
     own = model.state_dict()
     if listed := misfits(
@@ -58,7 +60,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
         [key for key in weights if key not in own],
         [key for key in own if key in weights and own[key].shape != weights[key].shape],
     ):
-        raise LowvitError(f"The weights in {source} do not fit the model ({listed}). Check the architecture.")
+        raise LowvitError(f"The weights in {source} do not fit the model ({listed}). {fix}.")
     model.load_state_dict(weights)
     check_finite(model, source)
 
@@ -66,59 +68,62 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
 def describe(model: Any, pretrained: bool = True) -> Card:
     """The card of a model that timm built."""
     config = model.pretrained_cfg
-    size = tuple(get_model_input_config(model)["input_size"][1:])
+    channels, height, width = get_model_input_config(model)["input_size"]
     preprocessing = Preprocessing(
-        size,
-        tuple(config["mean"]),
-        tuple(config["std"]),
+        (height, width),
+        for_channels(config["mean"], channels),
+        for_channels(config["std"], channels),
         config["interpolation"],
         config.get("crop_pct") or 0.875,
         config.get("crop_mode") or "center",
     )
-    given = config.get("label_names")
+    given = in_class_order(config.get("label_names") or [])
     names = name_classes(model.num_classes, given if given and len(given) == model.num_classes else None, pretrained)
     return Card(config["architecture"], preprocessing, names[0], names[1], get_model_args(model))
 
 
-def from_timm(name: str, pretrained: bool) -> nn.Module:
+def from_timm(name: str, pretrained: bool, kwargs: Mapping[str, Any] | None = None) -> nn.Module:
     try:
-        model = timm.create_model(name, pretrained=pretrained)
+        model = timm.create_model(name, pretrained=pretrained, **kwargs or {})
     except Exception as error:  # timm passes on whatever the hub client, the file reader or the model raises
-        raise LowvitError(
-            f"timm could not load {name}: {first_line(error)}. Check the name and the network, give a local "
-            "folder, or train from random weights with --no-pretrained."
-        ) from error
+        fix = "Check the name and the network, give a local folder, or train from random weights with --no-pretrained"
+        fix = f"Check --model-kwargs {some(kwargs, 8)}" if kwargs else fix
+        raise LowvitError(f"timm could not load {name}: {first_line(error)}. {fix}.") from error
     check_finite(model, name.removeprefix("local-dir:"))
-    return with_card(model.eval(), describe(model))
+    card = describe(model)
+    return with_card(model.eval(), replace(card, args={**(kwargs or {}), **card.args}))  # timm forgets drop rates
 
 
 @torch.no_grad()
-def trial_run(model: nn.Module, size: tuple[int, int]) -> None:
+def trial_run(model: nn.Module, shape: tuple[int, int, int]) -> None:
     try:
-        outputs(model, torch.zeros(1, 3, *size))
+        outputs(model, torch.zeros(1, *shape))
     except (AssertionError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise LowvitError(
-            f"{card_of(model).architecture} cannot run on RGB images of {size[0]} x {size[1]} alone: "
+            f"{card_of(model).architecture} cannot run on images of {shape[1]} x {shape[2]} alone: "
             f"{first_line(error)}. Give another --img-size or model."
         ) from error
 
 
-def resize(model: Any, side: int) -> None:
-    """Make ``model`` take square images of ``side`` pixels, resampling its position embeddings."""
+def resize(model: Any, size: tuple[int, int]) -> None:
+    """Make ``model`` take images of ``size``, resampling its position embeddings."""
     card = card_of(model)
-    if card.preprocessing.size == (side, side):
+    if card.preprocessing.size == size:
         return
     if plan_of(model):
         raise LowvitError("--img-size cannot change a quantized model. Give it when quantizing the float one.")
     args = card.args
     try:
         if hasattr(model, "set_input_size"):
-            model.set_input_size(img_size=(side, side))
-            args = args | get_model_args(model) | {"img_size": (side, side)}
+            model.set_input_size(img_size=size)
+            args = args | get_model_args(model) | {"img_size": size}
     except (AssertionError, RuntimeError, ValueError, ZeroDivisionError) as error:
-        raise LowvitError(f"{card.architecture} cannot take --img-size {side}: {first_line(error)}.") from error
-    trial_run(model, (side, side))
-    with_card(model, replace(card, args=args, preprocessing=replace(card.preprocessing, size=(side, side))))
+        raise LowvitError(
+            f"{card.architecture} cannot take --img-size {size[0]} {size[1]}: {first_line(error)}."
+        ) from error
+    preprocessing = replace(card.preprocessing, size=size)
+    trial_run(model, preprocessing.shape)
+    with_card(model, replace(card, args=args, preprocessing=preprocessing))
 
 
 def rebuilt(model: nn.Module, card: Card, **extra: Any) -> nn.Module:
@@ -152,4 +157,5 @@ def replace_classifier(model: Any, classes: Sequence[str]) -> None:
     for name in classifier_names(model):
         for parameter in model.get_submodule(name).parameters():
             parameter.zero_()  # so that early gradients do not disturb the encoder
-    with_card(model, replace(card, classes=tuple(classes), wordnet_ids=(), args=args, task="classes"))
+    task = {0: "features", 1: "values"}.get(len(classes), "classes")
+    with_card(model, replace(card, classes=tuple(classes), wordnet_ids=(), args=args, task=task))

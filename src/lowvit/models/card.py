@@ -1,6 +1,8 @@
 """What travels with a model's weights: its architecture, preprocessing and class names."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,11 +15,15 @@ from lowvit.errors import LowvitError
 
 MAX_SIDE = 8192  # of a model's input
 TRANSFORMERS = "transformers:"
+_LUMA = (0.299, 0.587, 0.114)  # as Pillow and torchvision make an image grey
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize to ``size / crop_pct``, take the centre, scale to 0..1, subtract ``mean`` and divide by ``std``."""
+    """Resize to ``size / crop_pct``, take the centre, scale to 0..1, subtract ``mean`` and divide by ``std``.
+
+    With one value in each of those, the model takes grey images.
+    """
 
     size: tuple[int, int]  # height, width
     mean: tuple[float, ...]
@@ -29,8 +35,8 @@ class Preprocessing:
     crop_rounding: Literal["even", "down"] = field(default="even", repr=False)  # of half an odd margin
 
     def __post_init__(self) -> None:
-        if len(self.mean) != 3 or len(self.std) != 3:
-            raise LowvitError(f"lowvit feeds models RGB images, but this one takes {len(self.mean)} channels.")
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
+            raise LowvitError(f"lowvit feeds models RGB or grey images, but this one takes {len(self.mean)} channels.")
         if not (all(1 <= side <= MAX_SIDE for side in self.size) and self.crop_pct >= 0.1):
             raise LowvitError(
                 f"The model asks for images of {self.size} pixels and a crop_pct of {self.crop_pct}. lowvit takes "
@@ -43,6 +49,11 @@ class Preprocessing:
                 f"The model asks for {self.interpolation} resizing and {self.crop_mode} crops. Change its "
                 "configuration to bilinear or bicubic, and to center or squash."
             )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one normalised image."""
+        return len(self.mean), *self.size
 
     @property
     def sufficient_side(self) -> int:
@@ -59,11 +70,18 @@ class Normalize(nn.Module):
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
         mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
-        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        shares = torch.tensor(_LUMA)[:, None, None] if len(std) == 1 else 1
+        self.register_buffer("scale", shares / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return images.permute(0, 3, 1, 2).contiguous().float().mul_(self.scale).add_(self.shift)
+        scaled = images.permute(0, 3, 1, 2).contiguous().float().mul_(self.scale)
+        return (scaled.sum(1, keepdim=True) if len(self.shift) == 1 else scaled).add_(self.shift)
+
+
+def for_channels(values: Sequence[float], channels: int) -> tuple[float, ...]:
+    """A mean or a std with a value for each channel."""
+    return tuple(values) if len(values) == channels else (round(statistics.fmean(values), 6),) * channels
 
 
 @dataclass(frozen=True)

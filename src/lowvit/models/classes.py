@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
@@ -32,18 +33,45 @@ def name_classes(count: int, given: Sequence[str] | None, pretrained: bool = Tru
     return tuple(map(str, given or range(count))), ()
 
 
-def match_classes(folders: Sequence[str], card: Card) -> list[int | None]:
-    """The model's class for each folder name, or None where no one class fits."""
-    # Tried in order: the exact name, the name or id however spelt, and one of several synonyms.
-    exact, spelt, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
+def in_class_order(names: Sequence[Any] | Mapping[Any, Any]) -> list[str]:
+    """From a list of names, a mapping from numbers to names, or the reverse. Nothing if the numbers have gaps."""
+    if not isinstance(names, Mapping):
+        return list(map(str, names))
+    is_reversed = all(type(value) is int for value in names.values())
+    by_number = {str(v if is_reversed else k): str(k if is_reversed else v) for k, v in names.items()}
+    numbers = list(map(str, range(len(names))))
+    return [by_number[number] for number in numbers] if by_number.keys() == set(numbers) else []
+
+
+def is_unnamed(classes: Sequence[str]) -> bool:
+    return all(name.removeprefix("LABEL_") == str(number) for number, name in enumerate(classes))
+
+
+def as_numbers(names: Sequence[str]) -> list[int] | None:
+    return list(map(int, names)) if all(re.fullmatch(r"[0-9]{1,9}", name) for name in names) else None
+
+
+def match_classes(names: Sequence[str], card: Card) -> list[int | None]:
+    """The model's class for each name, or None where no one class fits. Two names never share a class."""
+    # Tried in order: the exact name, one of its synonyms exactly, the name however spelt, and a synonym however spelt.
+    exact, listed, spelt, synonyms = (defaultdict[str, set[int]](set) for _ in range(4))
     for index, name in [*enumerate(card.classes), *enumerate(card.wordnet_ids)]:
         exact[name].add(index)
         spelt[_key(name)].add(index)
+        for alias in name.split(","):
+            listed[alias.strip()].add(index)
         for alias in _aliases(name):
             synonyms[alias].add(index)
 
-    def find(folder: str) -> int | None:
-        found = exact[folder] or spelt[_key(folder)] or set().union(*(synonyms[alias] for alias in _aliases(folder)))
-        return min(found) if len(found) == 1 else None
-
-    return [find(folder) for folder in folders]
+    claims = defaultdict[int, list[tuple[int, int]]](list)  # by class: how good each match is, and whose
+    for place, name in enumerate(names):
+        tries = exact[name], listed[name], spelt[_key(name)], set().union(*(synonyms[a] for a in _aliases(name)))
+        rank, found = next(((rank, found) for rank, found in enumerate(tries) if found), (0, set()))
+        if len(found) == 1:
+            claims[min(found)].append((rank, place))
+    matches: list[int | None] = [None] * len(names)
+    for index, rivals in claims.items():
+        (rank, place), *others = sorted(rivals)
+        if not others or rank < others[0][0]:
+            matches[place] = index
+    return matches

@@ -18,7 +18,7 @@ from lowvit.quant.running import Outputs, evaluating, on_cpu, outputs
 
 
 def probe(card: Card, count: int) -> Tensor:
-    return torch.randn(count, 3, *card.preprocessing.size, generator=torch.Generator().manual_seed(0))
+    return torch.randn(count, *card.preprocessing.shape, generator=torch.Generator().manual_seed(0))
 
 
 def sized(card: Card, size: tuple[int, ...]) -> Card:

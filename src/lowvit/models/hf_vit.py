@@ -117,7 +117,7 @@ def as_timm(model: Any, preprocessing: Preprocessing) -> tuple[Card, dict[str, T
     grids = [[a // b for a, b in zip(s, patch, strict=True)] for s in (preprocessing.size, pair(config.image_size))]
     if not all(grids[0]):
         raise LowvitError(
-            f"--img-size {preprocessing.size[0]} is smaller than the model's patches of {patch[0]} pixels."
+            f"--img-size {min(preprocessing.size)} is smaller than the model's patches of {patch[0]} pixels."
         )
     # Resampled as transformers does it.
     weights["pos_embed"] = resample_abs_pos_embed(weights["pos_embed"], grids[0], grids[1], prefix, antialias=False)
@@ -141,6 +141,8 @@ def as_timm(model: Any, preprocessing: Preprocessing) -> tuple[Card, dict[str, T
         args["readout"] = "distilled"
     elif "dist_token" in weights:  # present, but no classifier reads it
         args["reg_tokens"], weights["reg_token"] = 1, weights.pop("dist_token")
+    if config.num_channels != 3:
+        args["in_chans"] = config.num_channels
     if "pooler.weight" in weights:
         args["pooler"] = len(weights["pooler.weight"])
     return Card("lowvit_hf_vit", preprocessing, classes, ids, args, task_name(model)), weights

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import timm
 import torch
 from huggingface_hub import snapshot_download
-from torch import nn
+from torch import Tensor, nn
 
 from lowvit.console import log
-from lowvit.errors import LowvitError, first_line
+from lowvit.errors import LowvitError, first_line, suggestion
 from lowvit.files import read_json
 from lowvit.models import hf_vit, transformers_models
 from lowvit.models.build import build, from_timm, load_weights, misfits, trial_run
@@ -23,6 +23,15 @@ from lowvit.quant.finite import check_finite
 
 _SETTINGS = ["*config.json", "*.index.json"]
 _UNREAD = ("mask_token", "num_batches_tracked", "position_ids")  # no output depends on these
+
+
+class Changes(NamedTuple):
+    """What to take in place of a folder's own."""
+
+    size: tuple[int, int] | None
+    kwargs: dict[str, Any]  # for timm's constructor, or transformers' config
+    pretrained: bool = True  # whether a timm model's own weights are wanted
+    weights: dict[str, Tensor] | None = None  # with transformers' names
 
 
 class Tower(NamedTuple):
@@ -77,7 +86,7 @@ def _class_and_config(folder: Path, settings: dict[str, Any]) -> tuple[str, Any]
     return name, CONFIG_MAPPING[family].from_dict(transformers_models.local_only(settings) | {"return_dict": True})
 
 
-def _read(folder: Path, settings: dict[str, Any]) -> Any:
+def _read(folder: Path, settings: dict[str, Any], weights: dict[str, Tensor] | None) -> Any:
     """The model as transformers loads it. Any weight that it would leave random or unused is an error."""
     check_size(nn.Module, settings, 0, folder)  # the numbers alone, before a config builds lists from them
     name, config = _class_and_config(folder, settings)
@@ -88,9 +97,12 @@ def _read(folder: Path, settings: dict[str, Any]) -> Any:
     kind = transformers_models.model_class(name)
     if kind.main_input_name != "pixel_values":
         raise LowvitError(f"{folder} holds a {name}, which takes more than images. Save its vision model alone.")
-    check_size(lambda: kind(config), {}, _stored_bytes(folder), folder)
+    check_size(
+        lambda: kind(config), {}, _stored_bytes(folder) + sum(t.numel() for t in (weights or {}).values()), folder
+    )
     model, report = kind.from_pretrained(
-        folder,
+        None if weights else folder,
+        state_dict=weights,
         config=config,
         dtype=torch.float32,
         output_loading_info=True,
@@ -103,37 +115,52 @@ def _read(folder: Path, settings: dict[str, Any]) -> Any:
     unexpected = [key for key in unexpected if "pooler.dense." not in key]  # a classifier that reads no pooler
     faults = missing, unexpected, [key for key, *_ in report["mismatched_keys"]]
     if listed := misfits(*(sorted(k for k in keys if not any(word in k for word in _UNREAD)) for keys in faults)):
-        raise LowvitError(f"The weights in {folder} do not fit its {name} ({listed}). Check its config.json.")
+        source = "The checkpoint's weights do not fit the" if weights else f"The weights in {folder} do not fit its"
+        raise LowvitError(f"{source} {name} ({listed}). Check its config.json.")
     check_finite(model, folder)
     return model.eval()
 
 
-def _from_transformers(folder: Path, settings: dict[str, Any], side: int | None) -> nn.Module:
+def _for_classifier_in(weights: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings, changed if the weights have a classifier of another size."""
+    count = len(weights.get("classifier.weight", ()))
+    if not count or count == len(settings.get("id2label", ())):
+        return settings
+    return settings | {"architectures": None, "id2label": {str(n): str(n) for n in range(count)}}
+
+
+def _from_transformers(folder: Path, settings: dict[str, Any], changes: Changes) -> nn.Module:
+    from transformers import CONFIG_MAPPING
+
+    if changes.kwargs and settings["model_type"] in CONFIG_MAPPING:
+        known = CONFIG_MAPPING[settings["model_type"]]().to_dict().keys() | settings.keys()
+        for key in changes.kwargs.keys() - known:
+            raise LowvitError(f"The config of {folder} has no {key}. Check --model-kwargs.{suggestion(key, known)}")
     with transformers_models.quietly(), torch.random.fork_rng(devices=[]):
-        loaded = _read(folder, settings)
-        preprocessing = preprocessing_in(folder, loaded, side)
+        loaded = _read(folder, _for_classifier_in(changes.weights or {}, settings) | changes.kwargs, changes.weights)
+        preprocessing = preprocessing_in(folder, loaded, changes.size)
     if hf_vit.fits(loaded):
         card, weights = hf_vit.as_timm(loaded, preprocessing)
         load_weights(model := build(card), weights, folder)
         return model
     model = with_card(transformers_models.as_lowvit_model(loaded), transformers_models.describe(loaded, preprocessing))
-    trial_run(model, preprocessing.size)
+    trial_run(model, preprocessing.shape)
     return model
 
 
-def _from_timm(folder: Path, config: dict[str, Any]) -> nn.Module:
+def _from_timm(folder: Path, config: dict[str, Any], changes: Changes) -> nn.Module:
     name = f"local-dir:{folder}"
     check_size(lambda: timm.create_model(name), config.get("model_args", {}), _stored_bytes(folder), folder)
-    return from_timm(name, pretrained=True)
+    return from_timm(name, changes.pretrained, changes.kwargs)
 
 
-def from_folder(folder: Path, side: int | None) -> nn.Module:
+def from_folder(folder: Path, changes: Changes) -> nn.Module:
     """Its config.json tells which library it is from."""
     config = read_json(folder / "config.json")
     if not config.keys() & {"architecture", "model_type"}:
         raise LowvitError(f"{folder / 'config.json'} has no 'model_type'. Give a timm or transformers folder.")
     try:
-        model = _from_timm(folder, config) if "architecture" in config else _from_transformers(folder, config, side)
+        model = (_from_timm if "architecture" in config else _from_transformers)(folder, config, changes)
     except LowvitError:
         raise
     except Exception as error:  # the libraries pass on whatever a reader, a config or a constructor raises

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from lowvit.models.card import Preprocessing
 
+_LONGEST, _FILTER_REACH = 8, 6  # in views, and in pixels
+
 
 def _packed(pixels: np.ndarray) -> Tensor:
     """(1, 3, height, width) in channels-last memory, which torch's vectorised uint8 paths take."""
@@ -29,11 +31,21 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
     return _pixels(_packed(pixels).flip(3))  # several times faster than in numpy
 
 
+def _without_far_ends(pixels: np.ndarray, target: list[int]) -> np.ndarray:
+    """Resizing all of a thin strip could take gigabytes, and only its middle is kept."""
+    scale = max(wanted / side for wanted, side in zip(target, pixels.shape, strict=False))
+    kept = [_LONGEST * wanted / scale + _FILTER_REACH for wanted in target]
+    top, left = (max(int(side - length) // 2, 0) for side, length in zip(pixels.shape, kept, strict=False))
+    return pixels[top : len(pixels) - top, left : pixels.shape[1] - left]
+
+
 def centre(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """The view that a model is evaluated on."""
-    (height, width), (rows, columns) = preprocessing.size, pixels.shape[:2]
+    height, width = preprocessing.size
     target = [max(math.floor(side / preprocessing.crop_pct + 1e-6), side) for side in (height, width)]
     if preprocessing.crop_mode == "center":
+        pixels = _without_far_ends(pixels, target)
+        rows, columns = pixels.shape[:2]
         target = [max(target[0], target[1] * rows // columns), max(target[1], target[0] * columns // rows)]
     whole = round if preprocessing.crop_rounding == "even" else int
     top, left = whole((target[0] - height) / 2), whole((target[1] - width) / 2)

@@ -15,7 +15,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from lowvit import files
 from lowvit.console import log
 from lowvit.errors import LowvitError, first_line
-from lowvit.models.card import MAX_SIDE, Normalize, Preprocessing
+from lowvit.models.card import MAX_SIDE, Normalize, Preprocessing, for_channels
 from lowvit.models.pixels import centre
 
 _FILES = ("preprocessor_config.json", "processor_config.json")
@@ -35,12 +35,12 @@ def pair(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def _of_values(processor: Any, size: tuple[int, int]) -> Preprocessing:
+def _of_values(processor: Any, size: tuple[int, int], channels: int) -> Preprocessing:
     """The whole image at ``size``. Another rescaling than by 1/255 moves into the mean and the std."""
     levels = 1 / processor.rescale_factor if processor.do_rescale else 1
     share = 1.0 if abs(levels - 255) < 1e-3 else levels / 255
     given = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-    mean, std = (tuple(v * share for v in (x if isinstance(x, list | tuple) else [x] * 3)) for x in given)
+    mean, std = (for_channels([v * share for v in np.ravel(x).tolist()], channels) for x in given)
     interpolation = _FILTERS.get(processor.resample, f"PIL filter {processor.resample}")
     return Preprocessing(size, mean, std, interpolation, crop_mode="squash", crop_rounding="down")
 
@@ -58,28 +58,32 @@ def _candidates(processor: Any, whole: Preprocessing, modes: list[str]) -> Itera
         yield replace(whole, crop_pct=share, crop_mode=mode)
 
 
-def _converted(processor: Any, source: Path, side: int | None, classifies: bool) -> Preprocessing:
+def _converted(
+    processor: Any, source: Path, size: tuple[int, int] | None, classifies: bool, channels: int
+) -> Preprocessing:
     def pixels(photo: np.ndarray) -> torch.Tensor:
-        return processor(Image.fromarray(photo), return_tensors="pt")["pixel_values"]
+        image = Image.fromarray(photo).convert("L" if channels == 1 else "RGB")
+        return processor(image, return_tensors="pt")["pixel_values"]
 
     def matches(candidate: Preprocessing, photo: np.ndarray) -> bool:
-        normalize = Normalize(candidate)
-        found = normalize(torch.tensor(centre(photo, candidate))[None])
-        return bool(((found - pixels(photo)) / normalize.scale).abs().max() <= _TOLERANCE)
+        found = Normalize(candidate)(torch.tensor(centre(photo, candidate))[None])
+        return bool(
+            ((found - pixels(photo)) * 255 * torch.tensor(candidate.std)[:, None, None]).abs().max() <= _TOLERANCE
+        )
 
     if not processor.do_resize:
-        if not side:
+        if not size:
             raise LowvitError(
                 f"The processor in {source} does not resize, and a lowvit model takes one size. Give --img-size, or "
                 "set do_resize and size in its preprocessor_config.json."
             )
-        return _of_values(processor, (side, side))
-    sides = [n for size in (processor.size, processor.crop_size) if size for n in dict(size).values() if n]
+        return _of_values(processor, size, channels)
+    sides = [n for own in (processor.size, processor.crop_size) if own for n in dict(own).values() if n]
     if not all(1 <= n <= MAX_SIDE for n in sides):
         raise LowvitError(f"The processor in {source} asks for {sides} pixels. lowvit takes sides of 1 to {MAX_SIDE}.")
     short = min(sides) + 7
     square, wide = _photo(short, short), _photo(short, short * 3 // 2)
-    whole = _of_values(processor, pair(pixels(square).shape[2:]))
+    whole = _of_values(processor, pair(pixels(square).shape[2:]), channels)
     photos, modes = [square, wide, _photo(short + 9, short)], ["squash", "center"]
     if pixels(wide).shape[2:] != whole.size:
         photos, modes = [square], modes[1:] if classifies else modes[:1]
@@ -87,15 +91,19 @@ def _converted(processor: Any, source: Path, side: int | None, classifies: bool)
             "The processor of this model keeps each image's shape, but a lowvit model takes one size, so images are "
             "%s to %d x %d. --img-size sets another.",
             "cropped" if classifies else "stretched",
-            *(pair(side) if side else whole.size),
+            *(size or whole.size),
         )
     for candidate in _candidates(processor, whole, modes):
         if all(matches(candidate, photo) for photo in photos):
-            return replace(candidate, size=pair(side)) if side else candidate
+            return replace(candidate, size=size or candidate.size)
     raise LowvitError(
         f"The {type(processor).__name__} in {source} does more than resize, take the centre and normalise, so lowvit "
         "cannot give its pixels. Turn the rest off in its preprocessor_config.json, or use lowvit.quantize from Python."
     )
+
+
+def _channels(config: Any) -> int:
+    return getattr(config, "num_channels", 3)
 
 
 def _usual(config: Any, source: object, size: tuple[int, int] | None) -> Preprocessing:
@@ -105,7 +113,7 @@ def _usual(config: Any, source: object, size: tuple[int, int] | None) -> Preproc
     kinds: Any = IMAGE_PROCESSOR_MAPPING.get(type(config), None) or {}
     processor = (kinds.get("torchvision") or ViTImageProcessor)(**_USUAL.get(config.model_type, {}))
     size = size or pair(getattr(config, "image_size", None) or min(dict(processor.size).values()))
-    guess = _of_values(processor, size)
+    guess = _of_values(processor, size, _channels(config))
     log.warning(
         "%s has no preprocessor_config.json, so this is a guess: images are stretched to %d x %d, with mean %s and "
         "std %s.",
@@ -115,19 +123,19 @@ def _usual(config: Any, source: object, size: tuple[int, int] | None) -> Preproc
 
 
 def preprocessing_in(
-    folder: Path | None, model: Any, side: int | None, size: tuple[int, int] | None = None
+    folder: Path | None, model: Any, size: tuple[int, int] | None, usual_size: tuple[int, int] | None = None
 ) -> Preprocessing:
-    """``side`` replaces the size of any processor. ``size`` is for when there is none."""
+    """``size`` replaces that of any processor. ``usual_size`` is for when there is none."""
     from transformers import AutoImageProcessor
 
     if folder is None or not any((folder / name).exists() for name in _FILES):
-        return _usual(model.config, folder or "The model", pair(side) if side else size)
+        return _usual(model.config, folder or "The model", size or usual_size)
     try:
         with tempfile.TemporaryDirectory() as clean:  # transformers refuses JSON as Notepad saves it
             for name in (name for name in _FILES if (folder / name).exists()):
                 files.write_json(Path(clean, name), files.read_json(folder / name))
             processor = AutoImageProcessor.from_pretrained(clean, config=model.config, trust_remote_code=False)
-        return _converted(processor, folder, side, "Classification" in type(model).__name__)
+        return _converted(processor, folder, size, "Classification" in type(model).__name__, _channels(model.config))
     except LowvitError:
         raise
     except Exception as error:  # a processor does not check its settings, and may fail on them in any way

@@ -1,5 +1,6 @@
 """Classifiers, whose logits choose one class, or say yes or no to each."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +13,18 @@ from lowvit.tasks.task import Column, Measures, Score, Task, mean, noise_like
 
 _SOFTENING = 1.5  # so that images which the model is sure of still count
 _MANY_CLASSES = 32
+
+
+def is_true(chosen: Tensor, labels: Tensor) -> Tensor:
+    """For some classes of each image. ``labels`` are class numbers, or a 0 or 1 for each class."""
+    return chosen == labels[:, None] if labels.ndim == 1 else labels.gather(1, chosen) > 0
+
+
+def average_precision(scores: Tensor, marks: Tensor) -> float:
+    """The mean, over a class's images, of the precision among those that score at least as high."""
+    own, everyone = scores[marks].sort().values, scores.sort().values
+    hits, taken = (len(ranked) - torch.searchsorted(ranked, own) for ranked in (own, everyone))
+    return mean(hits.double() / taken)
 
 
 class Classes(Task):
@@ -34,6 +47,9 @@ class Classes(Task):
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         """For each image. ``targets`` are class numbers or probabilities."""
         return F.cross_entropy(logits, targets, reduction="none")
+
+    def loss_on_labels(self, found: Outputs, labels: Tensor, smoothing: float) -> Tensor:
+        return F.cross_entropy(found[LOGITS].float(), labels, label_smoothing=smoothing)
 
     def loss_on(self, found: Outputs, targets: Tensor, temperature: float) -> Tensor:
         return self.cross_entropy(found[LOGITS].float() / temperature, targets).mean() * temperature**2
@@ -66,7 +82,7 @@ class Classes(Task):
             compared = {"kl": self.divergence(found, wanted), "agreement": 100.0 * (logits.argmax(1) == chosen)}
             labels = chosen if labels is None else labels
         assert labels is not None
-        hits = 100.0 * (logits.topk(min(5, logits.shape[1])).indices == labels[:, None])
+        hits = 100.0 * is_true(logits.topk(min(5, logits.shape[1])).indices, labels)
         loss = self.cross_entropy(logits, labels).clamp_max(1e4)
         return {"top1": hits[:, 0], "top5": hits.sum(1), "loss": loss, **compared, "label": labels}
 
@@ -85,16 +101,39 @@ class Classes(Task):
         return [(found["class"], f"{found['probability']:.1%}") for found in entry["predictions"]]
 
 
+def _as_marks(targets: Tensor, logits: Tensor) -> Tensor:
+    return torch.zeros_like(logits).scatter_(1, targets[:, None], 1) if targets.ndim == 1 else targets
+
+
 class IndependentLabels(Classes):
     name = "labels"
+    columns: ClassVar = {"map": Column("mAP", 2, "%")} | {k: c for k, c in Classes.columns.items() if k != "top5"}
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if targets.ndim == 1:
-            targets = torch.zeros_like(logits).scatter_(1, targets[:, None], 1)
-        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+        return F.binary_cross_entropy_with_logits(logits, _as_marks(targets, logits), reduction="none").sum(1)
+
+    def loss_on_labels(self, found: Outputs, labels: Tensor, smoothing: float) -> Tensor:
+        marks = _as_marks(labels, found[LOGITS].float())
+        return self.loss_on(found, marks * (1 - smoothing) + smoothing / marks.shape[1], 1.0)  # as timm smooths
+
+    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
+        """Without labels, the top class of ``wanted`` stands in, with all others that it says yes to."""
+        logits = found[LOGITS].float()
+        if labels is None:
+            assert wanted is not None
+            labels = (wanted[LOGITS] >= wanted[LOGITS].amax(1, keepdim=True).clamp_max(0)).float()
+        measures = super().measure(found, wanted, labels)
+        del measures["top5"]
+        return measures | {"label": _as_marks(labels, logits) > 0, "logits": logits}
+
+    def score(self, measures: Measures, card: Card) -> Score:
+        pairs = zip(measures["logits"].T, measures["label"].T, strict=True)
+        precisions = [average_precision(scores, marks) for scores, marks in pairs if marks.any()]
+        means = {name: mean(values) for name, values in measures.items() if name not in ("label", "logits")}
+        return {"map": 100 * math.fsum(precisions) / max(len(precisions), 1)} | means
 
     def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
         probabilities = self.probabilities(found[LOGITS] / _SOFTENING)

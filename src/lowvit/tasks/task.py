@@ -21,7 +21,7 @@ class Column(NamedTuple):
 
     @property
     def in_sentence(self) -> str:
-        return self.title if self.title.isupper() else self.title.lower()
+        return self.title if self.title[1:].isupper() else self.title.lower()
 
     @property
     def label(self) -> str:
@@ -42,7 +42,7 @@ class Task(ABC):
     prediction_columns: ClassVar[tuple[str, ...]]
     divergence_title: ClassVar[str]
     reads_labels: ClassVar[bool] = False
-    """Whether class folders can score and train it. Otherwise it is matched to a float model."""
+    """Whether labelled images can score and train it. Otherwise it is matched to a float model."""
 
     @property
     def headline(self) -> str:

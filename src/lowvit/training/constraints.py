@@ -40,6 +40,12 @@ class ConstraintOptions:
         check_range(self, 1e-9, fields="bitops_budget")
 
 
+def default_budget(model: nn.Module, budget: float | None) -> dict[str, float]:
+    """The options that learned widths need."""
+    budget = budget or bitops(model).item() / 1e9
+    return {"bitops_budget": budget, "bitops_scaler": 10 / budget**2}
+
+
 class Constraints:
     def __init__(self, model: nn.Module, options: ConstraintOptions, steps: int, first_step: int = 0) -> None:
         self.model, self.options, self.steps = model, options, steps

@@ -36,7 +36,7 @@ def saved_bytes(model: nn.Module, images: int) -> int:
         return tensor.detach()
 
     with evaluating(model), devices.mixed_precision(device), saved_tensors_hooks(note, lambda tensor: tensor):
-        outputs(model, torch.zeros(images, 3, *card_of(model).preprocessing.size, device=device))
+        outputs(model, torch.zeros(images, *card_of(model).preprocessing.shape, device=device))
     return sum(storage.nbytes() for storage in sizes.values())
 
 
@@ -75,7 +75,7 @@ def activation_sizes(model: nn.Module) -> dict[nn.Module, int]:
 
     owners = activation_readers(model)
     with evaluating(model), hooked(owners, before=count):
-        outputs(model, torch.zeros(1, 3, *card_of(model).preprocessing.size, device=next(model.parameters()).device))
+        outputs(model, torch.zeros(1, *card_of(model).preprocessing.shape, device=next(model.parameters()).device))
     return sizes
 
 
@@ -83,7 +83,7 @@ def unused_parameters(model: nn.Module, task: Task) -> list[nn.Parameter]:
     """Those that the loss does not depend on, such as a mask token."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with evaluating(model):
-        found = outputs(model, torch.ones(1, 3, *card_of(model).preprocessing.size, device=trained[0].device))
+        found = outputs(model, torch.ones(1, *card_of(model).preprocessing.shape, device=trained[0].device))
     loss = task.loss(found, {name: tensor.detach() for name, tensor in found.items()}, 1.0)
     return [
         p

@@ -1,4 +1,4 @@
-"""Tell one teacher from another, wherever it has moved. Runs and label stores keep these, so they must not change."""
+"""Tell teachers and labels apart, wherever they have moved. Runs and stores keep these, so they must not change."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ import json
 import torch
 from torch import Tensor, nn
 
+from lowvit.data.sources.images import ImageSet
 from lowvit.export.exported import ExportedModel
 from lowvit.models.card import card_of
 from lowvit.quant.convert import plan_of
@@ -27,6 +28,13 @@ def model_digest(model: nn.Module) -> str:
         if key != "pos_embed":  # loading may resample it, with last digits that depend on the processor
             digest.update(_bytes(tensor))
     return digest.hexdigest()
+
+
+def labels_digest(*splits: ImageSet) -> str | None:
+    """None once an image is removed, since its label went with it."""
+    if any(images.source.removed for images in splits):
+        return None
+    return hashlib.sha256(b"".join(images.labels.astype("<i4").tobytes() for images in splits)).hexdigest()
 
 
 def model_digest_version_1(model: nn.Module) -> str:

@@ -10,7 +10,7 @@ from lowvit.console import bar
 from lowvit.data.batches import centre_batches, inference_batch
 from lowvit.data.labels.opening import check_same_classes
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, some
 from lowvit.models.card import card_of
 from lowvit.quant.finite import finite_outputs
@@ -22,7 +22,7 @@ from lowvit.tasks.task import Measures, Score, Task
 def _shapes(model: nn.Module) -> list[str]:
     device = next((parameter.device for parameter in model.parameters()), None)
     with torch.no_grad(), evaluating(model):
-        found = outputs(model, torch.zeros(1, 3, *card_of(model).preprocessing.size, device=device))
+        found = outputs(model, torch.zeros(1, *card_of(model).preprocessing.shape, device=device))
     return sorted(f"{name} {tuple(tensor.shape[1:])}" for name, tensor in found.items())
 
 

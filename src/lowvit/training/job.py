@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_type_hints
-
-import msgspec
+from typing import Any, Literal, get_type_hints
 
 from lowvit.calibration.pipeline import CalibrationOptions
+from lowvit.data.augmenting import AugmentOptions
 from lowvit.data.crops import CropOptions
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, check_range, flag
+from lowvit.options import options_from
 from lowvit.paths import moved_along
 from lowvit.quant.options import QuantOptions
 from lowvit.training.constraints import ConstraintOptions
@@ -19,13 +19,12 @@ from lowvit.training.schedule import ScheduleOptions
 from lowvit.training.source_model import ModelOptions
 from lowvit.training.state import RunState
 
-Group = TypeVar("Group")
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
 _FREE = (
-    "out resume data labels workers skip_unreadable download compile grad_accum_steps "
+    "out resume data val_data image_root labels workers skip_unreadable download compile grad_accum_steps "
     "save_every log_every preview_every keep_every"
 )
-_MODELS = ("model", "teacher", "finetune")  # each a name or a path
+_MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a name or a path
 # Options that do nothing unless one of some others is given.
 _NEEDS = {
     "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
@@ -33,7 +32,7 @@ _NEEDS = {
     "reg_weight": ("reg",),
     "freeze_from": ("freeze_above",),
     "bitops_budget bitops_scaler settle_widths_at": ("learn_widths",),
-    "temperature": ("wbits", "abits", "teacher", "labels"),
+    "temperature task_loss_weight": ("wbits", "abits", "teacher", "labels"),
     "lr_noise_pct lr_noise_std": ("lr_noise",),
     "warmup_lr warmup_prefix": ("warmup_epochs",),
     "lr_cycle_mul lr_cycle_decay": ("lr_cycle_limit",),
@@ -70,15 +69,6 @@ class RunOptions:
         check_range(self, 0, 2**32 - 1, fields="seed start_epoch")
 
 
-def converted(values: dict[str, Any], group: type[Group]) -> Group:
-    """Plain ``values`` as a group of options."""
-    try:
-        found: Any = msgspec.convert(values, group, dec_hook=lambda kind, value: kind(value))
-        return replace(found)  # msgspec leaves the defaults out of the instance's vars
-    except msgspec.ValidationError as error:
-        raise LowvitError(f"An option has a value that does not fit: {error}.") from error
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, Path):
         return str(value.resolve())
@@ -107,6 +97,7 @@ class Job:
     optimizer: OptimizerOptions
     schedule: ScheduleOptions
     constraints: ConstraintOptions
+    augment: AugmentOptions
 
     def __post_init__(self) -> None:
         changed = {
@@ -118,21 +109,27 @@ class Job:
                     raise LowvitError(f"{flag(name)} does nothing without {' or '.join(map(flag, needed))}.")
         if self.teaching.labels and self.crop != CropOptions():
             raise LowvitError("--labels fixes the crops. Give --min-area and --hflip to `lowvit label`.")
+        if self.teaching.labels and (unfit := [name for name in vars(self.augment) if name in changed]):
+            raise LowvitError(
+                f"Stored labels were made without {' and '.join(map(flag, unfit))}, and would not fit the changed "
+                "crops. Give --teacher in place of --labels."
+            )
+        if self.teaching.smoothing and not (self.is_supervised or self.teaching.task_loss_weight):
+            raise LowvitError("--smoothing is for the true labels, which a teacher replaces. Add --task-loss-weight.")
         if self.model.act_layer and self.quant.active and not self.teaching.given:
             raise LowvitError("--act-layer changes the float model, so it cannot teach. Add --teacher MODEL.")
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
             raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")
 
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the model learns from the true labels alone."""
+        return not (self.quant.active or self.teaching.given)
+
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Job":
         """From plain values by option name. An option that is absent or None takes its default."""
-        given = {name: value for name, value in options.items() if value is not None}
-        groups = {}
-        for key, kind in get_type_hints(cls).items():
-            own = {field.name: given.pop(field.name) for field in fields(kind) if field.name in given}
-            groups[key] = converted(own, kind)
-        assert not given, given
-        return cls(**groups)
+        return cls(*options_from("train", options, *get_type_hints(cls).values()))
 
     def check_new(self) -> None:
         """Checks for a new run alone: one of format version 1 may have begun with such options, and still resumes."""
@@ -162,8 +159,13 @@ class Job:
         assert batch and crops and lr
         return Resolved(batch, crops, lr, self.teaching.feature_weight or 0.0)  # a float run has no features to match
 
+    def _earlier(self, name: str, state: RunState) -> Any:
+        """An option that is newer than the run had its default."""
+        defaults = (_plain(f.default) for group in vars(self).values() for f in fields(group) if f.name == name)
+        return state.options.get(name, next(defaults))
+
     def _agrees(self, name: str, value: Any, state: RunState) -> bool:
-        earlier = state.options.get(name, value)
+        earlier = self._earlier(name, state)
         if name in _FREE.split() or value == earlier or (value is None and name in state.chosen):
             return True
         if name not in _MODELS or not (value and earlier):
@@ -175,7 +177,7 @@ class Job:
     def check_continues(self, state: RunState) -> None:
         """Fail unless this asks for the run that left ``state``."""
         differences = [
-            f"{flag(name)} was {state.options[name]} and is now {value}"
+            f"{flag(name)} was {self._earlier(name, state)} and is now {value}"
             for name, value in self.flat().items()
             if not self._agrees(name, value, state)
         ]

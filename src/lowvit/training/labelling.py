@@ -19,7 +19,7 @@ from lowvit.data.labels.fkd import FkdFolder
 from lowvit.data.labels.opening import identity, read_as
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.splits import DataOptions
+from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, check_range
 from lowvit.export.exported import ExportedModel
 from lowvit.models.card import Normalize, Preprocessing, card_of
@@ -113,7 +113,7 @@ def label(
     data: DataOptions,
     device: torch.device,
 ) -> store.Manifest:
-    card, cropper = card_of(teacher), crop.for_images(images)
+    card, cropper = card_of(teacher), crop.for_images(images, card_of(teacher).preprocessing.size)
     if not card.classes:
         raise LowvitError(f"{name} has no classifier. Give it one first, with `lowvit train` in float.")
     if task_of(card).name != "classes":

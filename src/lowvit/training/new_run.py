@@ -16,20 +16,22 @@ from lowvit.console import log
 from lowvit.data.batches import centre_views
 from lowvit.data.labels.opening import Labels, identity, open_labels
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.splits import relabel
+from lowvit.data.sources.matching import relabel
 from lowvit.errors import LowvitError, flag
 from lowvit.loading import float_model_of, load
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of
 from lowvit.paths import FLOAT, LAST
-from lowvit.quant.bitops import bitops, least_bitops
+from lowvit.quant.bitops import least_bitops
 from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.targets import misfits
 from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Task
 from lowvit.training import calibrated_blocks, defaults, run_folder
-from lowvit.training.digest import model_digest
+from lowvit.training.chance import warn_if_near_chance
+from lowvit.training.constraints import default_budget
+from lowvit.training.digest import labels_digest, model_digest
 from lowvit.training.evaluation import check_comparable
 from lowvit.training.job import Job
 from lowvit.training.objective import TeacherOptions
@@ -102,7 +104,7 @@ def _choose(
     lr = defaults.learning_rate(model, min(widths, default=None), random_weights or job.model.classifier_only)
     chosen: dict[str, Any] = {"num_crops": crops, "batch_size": batch, "lr": lr}
     if not labels:
-        chosen["min_area"] = job.crop.for_images(images).min_area
+        chosen["min_area"] = job.crop.for_images(images, card_of(model).preprocessing.size).min_area
     if widths:
         chosen["calib"] = job.calibration.effort(job.quant, task_of(card_of(model)))
         chosen["step_lr"] = defaults.step_rate(schedule.steps)
@@ -113,7 +115,7 @@ def _choose(
 
 def _check_budget(job: Job, model: nn.Module) -> None:
     if budget := job.constraints.bitops_budget:
-        image = torch.zeros(1, 3, *card_of(model).preprocessing.size)
+        image = torch.zeros(1, *card_of(model).preprocessing.shape)
         least = least_bitops(plan_of(model) or make_plan(copy.deepcopy(model), image, job.quant)) / 1e9
         if budget < least:
             raise LowvitError(
@@ -162,12 +164,15 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
     """Write the run's folder as it is before the first step."""
     job.check_new()
     torch.manual_seed(job.run.seed)
-    supervised = not (job.quant.active or job.teaching.given)
-    model, untrained = open_source_model(job.model, training, supervised, job.teaching.given)
+    model, untrained = open_source_model(job.model, training, job.is_supervised, job.teaching.given)
     check_widths_given(model, job.quant)
     task = task_of(card_of(model))
     _check_fits_task(job, task, model)
-    validation = relabel(validation, card_of(model))
+    training, validation = (relabel(images, card_of(model)) for images in (training, validation))
+    if job.teaching.task_loss_weight and not training.classes:
+        raise LowvitError("--task-loss-weight needs a classifier and labelled images. Leave it out.")
+    if validation.is_multi_label and task.name != "labels":
+        raise LowvitError("Only the validation images have several labels each. If that is right, pass --multi-label.")
     if not (validation.classes or job.quant.active or job.teaching.teacher):
         raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
     labels, teacher = open_teachers(job.teaching, training, model, device)
@@ -179,6 +184,8 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
     with_dropout(model, job.model)
     teacher_digest = None if teacher is None else model_digest(teacher)
     del teacher
+    if not untrained:
+        warn_if_near_chance(model, training, job.data, device)
 
     folder, reference = job.run.out, None
     if job.quant.active:
@@ -186,8 +193,7 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
         write_checkpoint(folder / FLOAT, reference, card_of(reference))
         run_folder.write_steps(folder, model)
     if job.quant.learn_widths != "none":
-        budget = job.constraints.bitops_budget or bitops(model).item() / 1e9
-        chosen |= {"bitops_budget": budget, "bitops_scaler": 10 / budget**2}
+        chosen |= default_budget(model, job.constraints.bitops_budget)
     chosen = {name: value for name, value in chosen.items() if given[name] is None}
     options = given | chosen
     run_folder.write_options(folder, options)
@@ -207,7 +213,8 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
         scores={},
         crops_in_turn=True,
         task=task.name,
-        ranks_by_divergence=reference_is_float and not job.teaching.given,
+        ranks_by_divergence=reference_is_float and not (job.teaching.given or job.teaching.task_loss_weight),
+        true_labels=labels_digest(training, validation),
     )
     write_checkpoint(folder / LAST, model, card_of(model), vars(state))
     calibrated_blocks.discard(folder)

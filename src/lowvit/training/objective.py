@@ -12,7 +12,7 @@ from lowvit.data.labels.codecs import LabelType
 from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import Normalize, card_of
 from lowvit.quant.running import LOGITS, Outputs, has_timm_halves, hooked, output_tensor, outputs
-from lowvit.tasks.classes import Classes
+from lowvit.tasks.classes import Classes, is_true
 from lowvit.tasks.task import Task
 
 
@@ -22,7 +22,7 @@ class TeacherOptions:
     """Distil from this label store or FKD folder."""
     teacher: str | None = None
     """Distil from this MODEL, run beside the student. With neither, a quantized model learns from its float self,
-    and a float one from the class folders."""
+    and a float one from the images' labels."""
     label_type: LabelType | None = None
     """Decode --labels as this type. Default: what the store or the files' shape says."""
     num_crops: int | None = None
@@ -31,11 +31,16 @@ class TeacherOptions:
     """Soften a live teacher and the student by this. Default: 1, or that of --labels."""
     feature_weight: float | None = None
     """Weight of matching the float model's final features. Default: 1 when it is the teacher, otherwise 0."""
+    task_loss_weight: float = 0.0
+    """The true labels' share of the loss, from 0 to 1. The teacher has the rest."""
+    smoothing: float = 0.0
+    """Smooth the true labels by this, such as 0.1."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, fields="num_crops")
         check_range(self, 0.01, fields="temperature")
         check_range(self, 0, fields="feature_weight")
+        check_range(self, 0, 1, fields="task_loss_weight smoothing")
         if self.labels and self.teacher:
             raise LowvitError("--labels and --teacher are two sources of the same thing. Give one.")
         if self.label_type and not self.labels:
@@ -69,12 +74,15 @@ class Objective(nn.Module):
         task: Task,
         temperature: float,
         feature_weight: float,
+        task_loss_weight: float = 0.0,
+        smoothing: float = 0.0,
     ) -> None:
         """``reference`` is the float model in the student's basis. It may be the teacher too."""
         super().__init__()
         self.student, self.task = student, task
         self.frozen = teacher, reference if feature_weight else None
         self.temperature, self.feature_weight = temperature, feature_weight
+        self.task_loss_weight, self.smoothing = task_loss_weight, smoothing
         self.normalize = Normalize(card_of(student).preprocessing)
         self.normalize_for_teacher = Normalize(card_of(student if teacher is None else teacher).preprocessing)
 
@@ -93,10 +101,18 @@ class Objective(nn.Module):
         found, features = (outputs(self.student, x), None) if reference is None else _with_features(self.student, x)
         if teacher is not None:
             loss = task.loss(found, wanted, self.temperature)
-        else:
+        elif targets is not None:
             assert isinstance(task, Classes)
-            loss = task.loss_on(found, labels if targets is None else targets, self.temperature)
+            loss = task.loss_on(found, targets, self.temperature)
+        else:
+            loss = None
+        if loss is None or self.task_loss_weight:
+            assert isinstance(task, Classes)
+            on_labels = task.loss_on_labels(found, labels, self.smoothing)
+            loss = on_labels if loss is None else loss.lerp(on_labels, self.task_loss_weight)
         if features is not None:
             wanted_features = wanted_features.float()
             loss = loss + self.feature_weight * F.mse_loss(features.float(), wanted_features) / wanted_features.var()
-        return loss, (found[LOGITS].argmax(1) == labels).float().mean() if task.reads_labels else loss.new_zeros(())
+        if not task.reads_labels:
+            return loss, loss.new_zeros(())
+        return loss, is_true(found[LOGITS].argmax(1, keepdim=True), labels).float().mean()

@@ -1,22 +1,21 @@
 """The model that a run starts from."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import timm
 from timm.layers import get_act_layer
 from torch import nn
 
-from lowvit.checkpoint.finetune import load_start
 from lowvit.console import log
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.splits import unknown_classes
+from lowvit.data.sources.matching import completed, is_matched_by_number, unknown_classes
 from lowvit.errors import LowvitError, check_range, some
-from lowvit.loading import load_torch_model
+from lowvit.loading import load_torch_model, open_with_weights
 from lowvit.models.build import build, load_weights, rebuilt, replace_classifier
-from lowvit.models.card import card_of
+from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
+from lowvit.models.settings import ModelSettings, settled
 from lowvit.quant.convert import EDGE_ROLES, plan_of
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.mixing import mixers
@@ -26,15 +25,17 @@ from lowvit.tasks.table import task_of
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class _Name:
     model: str
     """A timm name, a hub id, a timm or Hugging Face folder, a run, a lowvit file or a VVTQ checkpoint."""
-    img_size: int | None = None
-    """Resample the model to take square images of this side."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(ModelSettings, _Name):
     pretrained: bool = True
     """Load the published weights of a timm name."""
     finetune: str | None = None
-    """Take the weights from this file or https URL, which may hold a self-supervised encoder."""
+    """Like --checkpoint, but if the file has no classifier that fits, the model keeps one to train."""
     num_classes: int | None = None
     """The size of the classifier in --finetune, or of a new one, if it is not the architecture's."""
     classifier_only: bool = False
@@ -47,8 +48,11 @@ class ModelOptions:
     """Drop path rate of the last block. Default: the architecture's own."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.finetune and self.checkpoint:
+            raise LowvitError("--finetune and --checkpoint are two sources of the same thing. Give one.")
         check_range(self, 0, 0.99, fields="drop drop_path")
-        check_range(self, 1, fields="img_size num_classes")
+        check_range(self, 1, fields="num_classes")
         try:
             get_act_layer(self.act_layer)
         except KeyError:
@@ -57,47 +61,75 @@ class ModelOptions:
             ) from None
 
 
+def _opened(options: ModelOptions, is_taught: bool) -> tuple[nn.Module, bool]:
+    """The model, and whether its classifier is untrained."""
+    settings = ModelSettings(**{field.name: getattr(options, field.name) for field in fields(ModelSettings)})
+    if source := options.finetune or options.checkpoint:
+        # A teacher's classes may be the architecture's, and not those of a file that is only a start.
+        may_resize = not (options.finetune and is_taught and not options.classes)
+        model, has_classifier = open_with_weights(options.model, settings, source, options.num_classes, may_resize)
+        return model, not has_classifier
+    model = load_torch_model(
+        options.model,
+        replace(settings, classes=None, multi_label=False) if options.num_classes else settings,
+        options.pretrained,
+    )
+    if resized := options.num_classes not in (None, len(card_of(model).classes)):
+        if plan_of(model):
+            raise LowvitError(
+                f"{options.model} is quantized, and its steps fit only its own weights. Give a float "
+                "--model with --num-classes."
+            )
+        replace_classifier(model, name_classes(options.num_classes or 0, None)[0])
+    with_card(model, settled(card_of(model), settings))
+    return model, resized or not options.pretrained or not card_of(model).classes
+
+
+def _give_new_classifier(model: nn.Module, images: ImageSet, options: ModelOptions) -> None:
+    if len(images.classes) < 2:
+        raise LowvitError(f"The images have only the class {images.classes[0]}. Check --data, and what it holds above.")
+    log.warning("Training a new classifier for the %d classes in the data.", len(images.classes))
+    replace_classifier(model, images.classes)
+    if images.is_multi_label or options.multi_label:
+        with_card(model, replace(card_of(model), task="labels"))
+
+
 def open_source_model(
     options: ModelOptions, images: ImageSet, supervised: bool, is_taught: bool
 ) -> tuple[nn.Module, bool]:
     """The model before quantization, and whether its classifier is untrained."""
-    is_name = timm.is_model(options.model)
-    model = load_torch_model(options.model, options.img_size, options.pretrained and not (options.finetune and is_name))
-    untrained = not options.pretrained or not card_of(model).classes
-    resized = options.num_classes not in (None, len(card_of(model).classes))
-    if plan_of(model) and (resized or options.finetune):
-        raise LowvitError(
-            f"{options.model} is quantized, and its steps fit only its own weights. Give a float --model with "
-            f"{'--num-classes' if resized else '--finetune'}."
-        )
-    if resized:
-        replace_classifier(model, name_classes(options.num_classes or 0, None)[0])
-        untrained = True
-    if options.finetune:
-        untrained = not load_start(model, options.finetune)
+    model, untrained = _opened(options, is_taught)
     if options.act_layer:
         card = card_of(model)
         model = rebuilt(model, replace(card, args=card.args | {"act_layer": options.act_layer}))
 
     card = card_of(model)
-    if untrained and card.classes and not (supervised or is_taught) and (resized or options.finetune):
+    if untrained and card.classes and not (supervised or is_taught) and (options.pretrained or options.finetune):
         source = options.finetune or f"{options.model} with --num-classes {options.num_classes}"
         raise LowvitError(f"{source} has no classifier to learn from. Train in float first, without widths.")
-    if not (supervised or task_of(card).reads_labels):
-        return model, False
-    unknown = unknown_classes(images, card)
     if supervised and not images.classes:
-        raise LowvitError("Float training needs class folders. For unlabelled images, give --teacher or --labels.")
-    if supervised and (unknown or not task_of(card).reads_labels or (untrained and not options.num_classes)):
-        log.warning("Training a new classifier for the %d classes in the data.", len(images.classes))
-        replace_classifier(model, images.classes)
+        raise LowvitError("Float training needs class folders or labels. Without them, give --teacher or --labels.")
+    is_named = options.num_classes or options.classes
+    if supervised and (
+        not task_of(card).reads_labels
+        or (untrained and not is_named)
+        or (is_matched_by_number(images, card) and not options.classes)
+    ):
+        _give_new_classifier(model, images, options)
         return model, True
-    if unknown:
-        raise LowvitError(
-            f"The model lacks the classes {some(unknown)}. Tune it in float first, with `lowvit "
-            "train --model MODEL --data DIR --out FLOAT` and no widths or teacher, then give --model FLOAT."
-        )
-    return model, untrained
+    if not task_of(card).reads_labels:
+        return model, False
+    card = completed(card, images, bool(options.classes))
+    if not (unknown := unknown_classes(images, card)):
+        return with_card(model, card), untrained
+    if supervised and not options.classes:
+        _give_new_classifier(model, images, options)
+        return model, True
+    raise LowvitError(
+        f"The model lacks the classes {some(unknown)}. If it has them under other names, give --classes FILE. If they "
+        "are not classes, pass --ignore-labels. Or tune it in float first, with `lowvit train --model MODEL --data DIR "
+        "--out FLOAT` and no widths or teacher, then give --model FLOAT."
+    )
 
 
 def with_dropout(model: nn.Module, options: ModelOptions) -> nn.Module:

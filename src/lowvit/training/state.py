@@ -62,6 +62,7 @@ class RunState:
     crops_in_turn: bool = False
     task: str = "classes"
     ranks_by_divergence: bool = False  # which is far steadier than top-1, but only fair to a model that copies another
+    true_labels: str | None = None  # their digest, since a table's may change while its images do not
 
     @classmethod
     def of(cls, file: ModelFile) -> "RunState":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,13 +10,16 @@ from torch import nn
 from lowvit import devices, distributed, files
 from lowvit.checkpoint.container import ModelFile
 from lowvit.console import log
+from lowvit.data.augmenting import Augmenter, AugmentOptions
 from lowvit.data.batches import Reader, TrainingBatches
 from lowvit.data.labels.opening import Labels, identity
+from lowvit.data.labels.store import fingerprint_in
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources import listing
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.splits import open_splits, relabel
+from lowvit.data.sources.matching import relabel
+from lowvit.data.sources.splits import open_splits
 from lowvit.errors import LowvitError
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of
@@ -27,7 +31,7 @@ from lowvit.quant.layers import INT8_IS_FAST
 from lowvit.tasks.table import task_named
 from lowvit.training import defaults, run_folder
 from lowvit.training.constraints import Constraints
-from lowvit.training.digest import model_digest
+from lowvit.training.digest import labels_digest, model_digest
 from lowvit.training.evaluation import evaluate
 from lowvit.training.job import Job
 from lowvit.training.loop import Loop
@@ -133,6 +137,8 @@ def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, d
     batch, crops = resolved.batch_size, resolved.num_crops
     check_batch(batch, crops, job.run.grad_accum_steps or 1)
     training, validation = relabel(training, card), relabel(validation, card)
+    if len({state.true_labels, labels_digest(training, validation)} - {None}) > 1:
+        raise LowvitError(f"The images' labels have changed since {folder} began. Restore them, or start a new run.")
     labels, teacher = open_teachers(job.teaching, training, model, device)
     _check_teachers(job, state, labels, teacher, training)
     if not labels and teacher is None:
@@ -153,16 +159,18 @@ def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, d
     batches = TrainingBatches(
         Reader(training, job.data),
         order,
-        labels or job.crop.for_images(training),
+        labels or job.crop.for_images(training, own.size),
         own,
         None if (own.size, own.interpolation) == (theirs.size, theirs.interpolation) else theirs,
         distributed.rank(),
         distributed.world_size(),
         state.crops_in_turn,
+        None if job.augment == AugmentOptions() else Augmenter(job.augment, own),
     )
     task = task_named(state.task)
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
-    objective = Objective(model, teacher, reference, task, temperature, resolved.feature_weight).to(device)
+    weights = resolved.feature_weight, job.teaching.task_loss_weight, job.teaching.smoothing
+    objective = Objective(model, teacher, reference, task, temperature, *weights).to(device)
     judge = None if state.labelled and not state.ranks_by_divergence else teacher if reference is None else reference
 
     stepper = _stepper(job, objective, schedule, state.new_classifier, device)
@@ -173,13 +181,24 @@ def _train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, d
         return loop.run(upcoming, reference)
 
 
-def train(job: Job, device: torch.device, before_steps: Callable[[], None] = lambda: None) -> Summary:
-    """Returns the run's summary."""
+def train(
+    job: Job,
+    device: torch.device,
+    before_steps: Callable[[], None] = lambda: None,
+    datasets: tuple[Any, Any] = (None, None),
+) -> Summary:
+    """Returns the run's summary. ``datasets`` take the place of ``--data`` and ``--val-data``."""
     folder = job.run.out
     with ExitStack() as stack:
         has_begun = distributed.on_first(lambda: run_folder.has_checkpoint(folder, job.run.resume))
         earlier = distributed.on_first(lambda: listing.read(folder if has_begun else job.teaching.labels))
-        training, validation = open_splits(job.data, earlier)
+
+        def begun_with() -> str | None:
+            if not has_begun:
+                return fingerprint_in(job.teaching.labels)
+            return RunState.of(ModelFile.read(folder / LAST)).fingerprint
+
+        training, validation = open_splits(job.data, earlier, lambda: distributed.on_first(begun_with), datasets)
 
         def claim() -> bool:
             stack.enter_context(files.exclusive(folder, *run_folder.CHECKPOINTS))

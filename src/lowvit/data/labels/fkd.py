@@ -8,7 +8,8 @@ import numpy as np
 from lowvit import files
 from lowvit.data.crops import BOX_UNIT
 from lowvit.data.labels.codecs import KEPT, Codec
-from lowvit.data.sources.images import ImageSet, visible
+from lowvit.data.sources.folders import visible
+from lowvit.data.sources.images import ImageSet
 from lowvit.errors import LowvitError
 
 

@@ -15,7 +15,8 @@ from lowvit import files
 from lowvit.console import log
 from lowvit.data.labels.codecs import Codec
 from lowvit.data.sources import listing
-from lowvit.data.sources.images import Files, ImageSet
+from lowvit.data.sources.folders import Files
+from lowvit.data.sources.images import ImageSet
 from lowvit.errors import LowvitError, first_line, some
 
 MANIFEST = "store.json"
@@ -71,6 +72,11 @@ def read_manifest(folder: Path) -> Manifest:
     if (version > 1 or "crc32" in stored) and stored.get("crc32") != _checksum(stored):
         raise LowvitError(f"{path} is damaged or was edited. Restore it, or run `lowvit label` with a new --out.")
     return files.typed(path, stored, Manifest)
+
+
+def fingerprint_in(folder: Path | None) -> str | None:
+    """Of the images that the store was made from, if ``folder`` is one."""
+    return read_manifest(folder).fingerprint if folder and (folder / MANIFEST).exists() else None
 
 
 class DamagedShard(LowvitError):

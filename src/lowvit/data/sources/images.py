@@ -1,46 +1,42 @@
 """Sets of images. They hold arrays, not an object for each image, so forked loader workers copy nothing."""
 
 import hashlib
-import os
 import unicodedata
+from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
-from lowvit.console import log
-from lowvit.data.decode import SUFFIXES, decode
-from lowvit.errors import LowvitError, some
+from lowvit.errors import LowvitError
 
-_SYSTEM = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "system volume information"}
-_SAMPLED = 64  # files whose content goes into a fingerprint, beside every name and size
+MAX_LABELS = 1000  # of one image
+SAMPLED = 64  # images whose content goes into a fingerprint
 
 
-@dataclass(frozen=True)
-class Files:
-    root: Path
-    names: bytes  # relative paths, end to end
-    ends: np.ndarray  # where each one ends, after a first 0
-    sizes: np.ndarray  # in bytes, and 0 for a dangling link
-    samples: dict[int, bytes]  # the digests of a few files
-    identity: bytes  # of all names and sizes, and those digests
-    removed: frozenset[int] = frozenset()  # files that are gone, and keep their place
+class Source(ABC):
+    """Images by number."""
 
-    def __iter__(self) -> Iterator[str]:
-        return map(self.name, range(len(self.sizes)))
+    identity: bytes
+    """Changes with the images, but not when they move."""
+    removed: frozenset[int] = frozenset()
+    """Images that are gone, and keep their place."""
+    is_prepared: ClassVar[bool] = False
+    """Whether they are already cropped and resized for the model."""
 
-    def name(self, index: int) -> str:
-        return os.fsdecode(self.names[self.ends[index] : self.ends[index + 1]])
+    @abstractmethod
+    def name(self, index: int) -> str: ...
 
-    def read(self, index: int, sufficient_side: int | None, upright: bool) -> np.ndarray:
-        return decode(f"{self.root}/{self.name(index)}", sufficient_side, upright)
+    @abstractmethod
+    def read(self, index: int, sufficient_side: int | None, upright: bool) -> np.ndarray: ...
 
 
-@dataclass(frozen=True)
-class Pixels:
-    array: np.ndarray  # uint8 (images, height, width, 3)
+class Pixels(Source):
+    def __init__(self, pixels: np.ndarray) -> None:
+        self.array = pixels  # uint8 (images, height, width, 3)
+        self.identity = hashlib.sha256(np.ascontiguousarray(pixels).data).digest()
 
     def name(self, index: int) -> str:
         return str(index)
@@ -48,20 +44,20 @@ class Pixels:
     def read(self, index: int, sufficient_side: int | None, upright: bool) -> np.ndarray:
         return self.array[index].copy()
 
-    @property
-    def identity(self) -> bytes:
-        return hashlib.sha256(np.ascontiguousarray(self.array).data).digest()
-
 
 @dataclass(frozen=True)
 class ImageSet:
-    source: Files | Pixels
+    source: Source
     members: np.ndarray  # indices into the source
-    labels: np.ndarray  # for each member, an index into ``classes``, or -1
+    labels: np.ndarray  # for each member an index into ``classes``, or -1; or a row of them, if any has several
     classes: tuple[str, ...]  # empty if the images are unlabelled
 
     def __len__(self) -> int:
         return len(self.members)
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.labels.ndim == 2
 
     def name(self, index: int) -> str:
         return self.source.name(self.members[index])
@@ -70,7 +66,22 @@ class ImageSet:
         return self.source.read(self.members[index], sufficient_side, upright)
 
     def is_removed(self, index: int) -> bool:
-        return isinstance(self.source, Files) and self.members[index] in self.source.removed
+        return self.members[index] in self.source.removed
+
+    def targets(self, indices: Sequence[int]) -> np.ndarray:
+        """Class numbers, or with several labels an image, a 0 or 1 for each class."""
+        labels = self.labels[list(indices)].astype(np.int64)
+        if not self.is_multi_label:
+            return labels
+        marks = np.zeros((len(labels), len(self.classes) + 1), np.float32)
+        np.put_along_axis(marks, labels, 1, axis=1)
+        return marks[:, :-1]
+
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.labels[self.labels >= 0], minlength=len(self.classes))
+
+    def unlabelled(self) -> "ImageSet":
+        return replace(self, labels=np.full(len(self), -1, np.int8), classes=())
 
     def subset(self, picked: np.ndarray) -> "ImageSet":
         return replace(self, members=self.members[picked], labels=self.labels[picked])
@@ -87,70 +98,45 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
 
 
-def visible(folder: Path | str) -> list[os.DirEntry]:
-    try:
-        with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _SYSTEM]
-    except OSError as error:
-        raise LowvitError(f"Could not list {folder}: {error.strerror}. Give a readable folder of images.") from error
-    return sorted(kept, key=lambda entry: composed(entry.name))
+def sampled_places(count: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, SAMPLED).astype(int)).tolist()
 
 
-def _walk(folder: str, prefix: str, parents: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry]]:
-    real = os.path.realpath(folder)
-    if real in parents:  # a link back to a folder that is being read
-        return
-    for entry in visible(folder):
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*parents, real))
-        else:
-            yield prefix + entry.name, entry
+class LabelList:
+    """Collects the class names of one row after another."""
 
+    def __init__(self, declared: Sequence[str] = ()) -> None:
+        """``declared`` are classes that keep their order. Any others follow in the order of their names."""
+        self._numbers = {name: number for number, name in enumerate(declared)}
+        self._declared, self._rows, self._labels, self.count = len(self._numbers), array("i"), array("i"), 0
 
-def _content_digest(path: Path) -> bytes:
-    try:
-        content = path.read_bytes() if path.is_file() else b""
-    except OSError:
-        content = b""  # reported when its turn comes
-    return hashlib.sha256(content).digest()
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._rows.append(self.count)
+            self._labels.append(self._numbers.setdefault(name, len(self._numbers)))
+        self.count += 1
 
-
-def index(root: Path, entries: Iterable[tuple[str, int]]) -> ImageSet:
-    """The images with these names and sizes. Their folders are the classes; with none, they are unlabelled."""
-    names, ends, sizes, labels, listing = bytearray(), array("q", [0]), array("q"), array("q"), hashlib.sha256()
-    classes: dict[str, int] = {}
-    for name, size in entries:
-        folder, slash, _ = name.partition("/")
-        labels.append(classes.setdefault(folder, len(classes)) if slash else -1)
-        names += os.fsencode(name)
-        ends.append(len(names))
-        sizes.append(size)
-        listing.update(os.fsencode(f"{composed(name)}\0{size}\0"))
-    if not labels:
-        raise LowvitError(f"{root} holds no images. Give a folder of images, or of class folders with images.")
-    files = Files(root, bytes(names), np.array(ends), np.array(sizes), {}, b"")
-    if classes and -1 in labels:
-        raise LowvitError(
-            f"{root} has both class folders and loose images, such as {files.name(labels.index(-1))}. Move those "
-            "into a class."
-        )
-    picked = np.unique(np.linspace(0, len(labels) - 1, _SAMPLED).astype(int)).tolist()
-    samples = {place: _content_digest(root / files.name(place)) for place in picked}
-    files = replace(files, samples=samples, identity=listing.digest() + b"".join(samples.values()))
-    return ImageSet(files, np.arange(len(labels)), np.array(labels), tuple(map(composed, classes)))
-
-
-def scan(root: Path) -> ImageSet:
-    """Index the images under ``root``."""
-
-    def entries() -> Iterator[tuple[str, int]]:
-        ignored = []
-        for name, entry in _walk(str(root), "", ()):
-            if name[name.rfind(".") :].lower() in SUFFIXES:
-                yield name, entry.stat().st_size if entry.is_file() else 0
-            else:
-                ignored.append(name)
-        if ignored:
-            log.warning("Ignoring files in %s that are not a supported kind of image: %s.", root, some(ignored, 3))
-
-    return index(root, entries())
+    def images(self, source: Source, members: np.ndarray, owners: np.ndarray | None = None) -> ImageSet:
+        """``owners`` has each row's place in ``members``, if an image may have several rows."""
+        if not self._labels:
+            return ImageSet(source, members, members, ()).unlabelled()
+        found = list(self._numbers)
+        classes = found[: self._declared] + sorted(found[self._declared :])
+        places = np.argsort([self._numbers[name] for name in classes])
+        rows = np.frombuffer(self._rows, np.int32) if owners is None else owners[self._rows]
+        rows, labels = np.divmod(np.unique(rows * np.int64(len(classes)) + places[self._labels]), len(classes))
+        counts = np.bincount(rows, minlength=len(members))
+        if counts.max() > MAX_LABELS:
+            raise LowvitError(
+                f"{source.name(members[counts.argmax()])} has over {MAX_LABELS} labels. Check --label-column."
+            )
+        if counts.max() == 1:
+            if not counts.all():
+                raise LowvitError(
+                    f"{(counts == 0).sum():,} image(s) have no label, such as {source.name(members[counts.argmin()])}. "
+                    "Label or remove them, or pass --ignore-labels."
+                )
+            return ImageSet(source, members, labels, tuple(classes))
+        table = np.full((len(members), counts.max()), -1, np.min_scalar_type(-len(classes)))
+        table[rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]] = labels
+        return ImageSet(source, members, table, tuple(classes))

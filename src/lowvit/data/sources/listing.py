@@ -12,7 +12,8 @@ import numpy as np
 
 from lowvit import files
 from lowvit.console import log
-from lowvit.data.sources.images import Files, ImageSet, composed, index
+from lowvit.data.sources.folders import Files, index
+from lowvit.data.sources.images import ImageSet, composed
 from lowvit.errors import LowvitError, first_line, some
 
 FILE, VERSION = "images.npz", 1
@@ -25,18 +26,19 @@ class Listing:
     splits: dict[str, Files]
 
     def apply(self, split: str, images: ImageSet) -> ImageSet:
-        """``images``, a whole folder, laid out as it was then. Fails if it has changed too much."""
+        """``images``, a whole folder or table, laid out as it was then. Fails if it has changed too much."""
         then, now = self.splits.get(split), images.source
         if then is None or not isinstance(now, Files) or now.identity == then.identity:
+            return images
+        if len(images) != len(now.sizes):  # a table that repeats images
             return images
         places = {composed(name): place for place, name in enumerate(now)}
         found = [places.pop(composed(name), None) for name in then]
         entries = [(then, old) if new is None else (now, new) for old, new in enumerate(found)]
         removed = frozenset(old for old, new in enumerate(found) if new is None)
         kept = index(now.root, ((source.name(place), int(source.sizes[place])) for source, place in entries))
-        assert isinstance(kept.source, Files)
-        samples = {place: then.samples[place] if place in removed else s for place, s in kept.source.samples.items()}
-        source = replace(kept.source, samples=samples, identity=then.identity, removed=removed)
+        samples = {place: then.samples[place] if place in removed else s for place, s in kept.samples.items()}
+        source = replace(kept, samples=samples, identity=then.identity, removed=removed)
         changes = {"added": list(places)} | {
             change: [then.name(place) for place in sorted(changed)]
             for change, changed in (("removed", removed), ("replaced", self.replaced(split, source)))
@@ -50,7 +52,8 @@ class Listing:
             )
         if listed:
             log.warning("Some %s images have changed since %s was made: %s.", split, self.folder, listed)
-        return replace(kept, source=source)
+        labels = images.labels[[new or 0 for new in found]]  # a removed image's label is never read
+        return ImageSet(source, np.arange(len(found)), labels, images.classes)
 
     def replaced(self, split: str, now: Files) -> set[int]:
         """The files that have other content than they had. ``now`` must be laid out as it was then."""

@@ -36,8 +36,7 @@ def _key(sources: Mapping[str, bytes]) -> str:
 
 def _library_for(sources: Mapping[str, bytes]) -> Path:
     """The kernels are the same for every model, and are compiled once."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "lowvit"
-    cache = root / _key({name: text for name, text in sources.items() if not name.startswith("model.")})
+    cache = files.cache_folder() / _key({name: text for name, text in sources.items() if not name.startswith("model.")})
     if (library := cache / f"{_key(sources)}.so").exists():
         return library
     if tool := missing_tool():

@@ -47,7 +47,7 @@ def write_contents(contents: dict[str, bytes], folder: Path) -> None:
 def write_folder(model: nn.Module, card: Card, folder: Path) -> Model | None:
     """Returns the built model, unless there is no compiler."""
     with evaluating(model), torch.autocast("cpu", enabled=False):
-        program = fuse(trace_steps(model, card.preprocessing.size))
+        program = fuse(trace_steps(model, card.preprocessing.shape))
         contents, compiled = contents_of(program, card, memory := Memory(program)), None
         if tool := building.missing_tool():
             log.warning("%s is unchecked: %s was not found, so it could not be built here.", folder, tool)

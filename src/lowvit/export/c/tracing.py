@@ -207,9 +207,9 @@ def _known_gelu(module: nn.Module) -> str | None:
 
 
 @torch.no_grad()
-def trace_steps(model: nn.Module, size: tuple[int, int]) -> Program:
+def trace_steps(model: nn.Module, shape: tuple[int, int, int]) -> Program:
     check_quantizers(model)
-    tracer, hollow = _Tracer(torch.zeros(1, 3, *size)), sharing_copy(model)
+    tracer, hollow = _Tracer(torch.zeros(1, *shape)), sharing_copy(model)
     names = {module: name for name, module in hollow.named_modules() if name}
     for name, layer in quantized_layers(model).items():
         if isinstance(layer, QAttention):

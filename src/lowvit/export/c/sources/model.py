@@ -46,6 +46,7 @@ class Model:
         weights = pointer(self.weights), c_size_t(len(self.weights))
         self._check(c.lowvit_open(self.handle, ctypes.byref(self.network), *weights, kernels and kernels.encode()))
         self.kernels = c.lowvit_kernels_name(self.handle).decode()
+        self.channels = len(read_card(folder)["preprocessing"]["mean"])
 
     def _check(self, status: int) -> None:
         if status:
@@ -59,9 +60,9 @@ class Model:
         return {o.name.decode(): floats[o.start : o.start + o.count].reshape(o.shape[: o.axes]) for o in outputs}
 
     def __call__(self, image: np.ndarray, threads: int = 1) -> dict[str, np.ndarray]:
-        """``image`` is uint8 RGB (height, width, 3), or normalised floats (3, height, width)."""
+        """``image`` is uint8 RGB (height, width, 3), or normalised floats (channels, height, width)."""
         is_rgb, size = image.dtype == np.uint8, (self.network.height, self.network.width)
-        if image.shape != (shape := (*size, 3) if is_rgb else (3, *size)):
+        if image.shape != (shape := (*size, 3) if is_rgb else (self.channels, *size)):
             raise ValueError(f"The model takes {image.dtype} images of shape {shape}, not {image.shape}.")
         image = np.ascontiguousarray(image, np.uint8 if is_rgb else np.float32)
         if not (is_rgb or np.isfinite(image).all()):
@@ -88,8 +89,10 @@ def pixels_of(path: Path | str, folder: Path | str = HERE) -> np.ndarray:
         )
     whole = round if how["crop_rounding"] == "even" else int
     top, left = whole((rows - height) / 2), whole((columns - width) / 2)
-    resized = photo.resize((columns, rows), Image.Resampling[how["interpolation"].upper()])
-    return np.asarray(resized)[top : top + height, left : left + width]
+    across, down = photo.width / columns, photo.height / rows
+    right, bottom = min((left + width) * across, photo.width), min((top + height) * down, photo.height)
+    method = Image.Resampling[how["interpolation"].upper()]
+    return np.asarray(photo.resize((width, height), method, (left * across, top * down, right, bottom)))
 
 
 def main() -> None:

@@ -58,11 +58,11 @@ const char *lowvit_kernels_name(const lowvit_model *model);
 // Or 0, for a count of threads that is refused.
 size_t lowvit_workspace_bytes(const lowvit_network *network, int threads);
 
-// `pixels` is height x width x 3. `outputs` has room for the network's output_floats.
+// `pixels` is height x width x 3, also for a grey model. `outputs` has room for the network's output_floats.
 lowvit_status lowvit_run_rgb(const lowvit_model *model, const uint8_t *pixels, float *outputs, void *workspace,
                              size_t bytes, int threads);
 
-// `image` is 3 x height x width, and normalised as for the model in torch.
+// `image` is 3 x height x width, or 1 x height x width for a grey model, and normalised as for the model in torch.
 lowvit_status lowvit_run_floats(const lowvit_model *model, const float *image, float *outputs, void *workspace,
                                 size_t bytes, int threads);
 

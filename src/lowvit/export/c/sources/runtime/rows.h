@@ -7,10 +7,16 @@ static void read_patch(const worker *w, const rows_step *s, int row, float *y) {
   const size_t line = w->network->width, plane = line * w->network->height;
   const size_t corner = row / across * height * line + row % across * width;
   const float *map = in_weights(w, s->pixel_map);
-  for (int channel = 0; channel < 3; channel++) {
+  const int channels = s->width / (height * width);
+  for (int channel = 0; channel < channels; channel++) {
     const float factor = map[channel], shift = map[3 + channel];
     for (size_t at = corner; at < corner + height * line; at += line, y += width)
-      if (w->pixels)
+      if (w->pixels && channels == 1)
+        for (int i = 0; i < width; i++) {
+          const uint8_t *rgb = w->pixels + 3 * (at + i);
+          y[i] = rgb[0] * map[0] + rgb[1] * map[1] + rgb[2] * map[2] + shift;
+        }
+      else if (w->pixels)
         for (int i = 0; i < width; i++)
           y[i] = w->pixels[3 * (at + i) + channel] * factor + shift;
       else

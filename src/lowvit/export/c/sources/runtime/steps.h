@@ -39,7 +39,7 @@ typedef struct {
   int pieces;
   bool averages;    // the pieces, which otherwise lie side by side
   int patch[2];     // the height and width of a row's patch, if the source is the image
-  stored pixel_map; // floats: three factors and three shifts that normalise 8-bit pixels
+  stored pixel_map; // floats that normalise 8-bit pixels: three factors, then a shift for each channel
   bool normalises;
   float epsilon;
   stored scale, shift;

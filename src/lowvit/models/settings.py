@@ -1,0 +1,127 @@
+"""What a user says about a model that its files do not."""
+
+import ast
+import json
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from lowvit import files
+from lowvit.console import log
+from lowvit.errors import LowvitError, check_range, flag, some
+from lowvit.models.card import MAX_SIDE, Card, for_channels
+from lowvit.models.classes import in_class_order, name_classes
+
+VIEW = ("mean", "std", "crop_pct", "crop_mode", "interpolation")  # the settings that go into a card's preprocessing
+_MAX_CLASS_BYTES = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    checkpoint: str | None = None
+    """Take all weights, with their classifier, from this file or https URL. The model gives only the architecture."""
+    use_ema: bool | None = None
+    """Take a checkpoint's averaged weights. Default: the raw ones, or else the teacher of a self-supervised pair."""
+    model_kwargs: tuple[str, ...] = ()
+    """Arguments of the architecture, such as depth=6 num_heads=3."""
+    classes: Path | None = None
+    """A file of class names in the model's order: one on each line, or a JSON list or mapping."""
+    multi_label: bool = False
+    """The classifier says yes or no to each class, by a sigmoid."""
+    img_size: tuple[int, int] | int | None = None
+    """The side of square images, or a height and a width. Position embeddings are resampled."""
+    mean: tuple[float, ...] = ()
+    """What is subtracted from pixels of 0 to 1: one value, or one for each channel."""
+    std: tuple[float, ...] = ()
+    """What they are then divided by."""
+    crop_pct: float | None = None
+    """The share of the resized image's side that evaluation keeps."""
+    crop_mode: Literal["center", "squash"] | None = None
+    """Keep an image's shape and take its centre, or stretch it."""
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    """The filter for resizing."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, MAX_SIDE, fields="img_size")
+        check_range(self, 0.1, 10, fields="crop_pct")
+        check_range(self, -10, 10, fields="mean")  # 123.7 would be for pixels of 0 to 255
+        check_range(self, 1e-6, 10, fields="std")
+        self.kwargs()
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        return (self.img_size, self.img_size) if isinstance(self.img_size, int) else self.img_size
+
+    def kwargs(self) -> dict[str, Any]:
+        """As timm reads them: a value is a Python literal, or else text."""
+        parsed: dict[str, Any] = {}
+        for pair in self.model_kwargs:
+            key, equals, text = pair.partition("=")
+            if not (equals and key.isidentifier()):
+                raise LowvitError(f"--model-kwargs {pair!r} is not KEY=VALUE. Write it like depth=6.")
+            parsed[key] = text
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                json.dumps(value := ast.literal_eval(text))  # a card has to hold it
+                parsed[key] = tuple(value) if isinstance(value, list) else value
+        return parsed
+
+
+def read_classes(path: Path) -> list[str]:
+    with files.reading(path), path.open("rb") as file:
+        content = file.read(_MAX_CLASS_BYTES + 1)
+    if len(content) > _MAX_CLASS_BYTES:
+        raise LowvitError(f"--classes {path} is larger than {_MAX_CLASS_BYTES >> 20} MiB. Give a list of names.")
+    try:
+        if path.suffix.lower() == ".json":
+            names = in_class_order(files.typed(path, json.loads(content), list[str | int] | dict[str, str | int]))  # type: ignore[arg-type]
+        else:
+            names = [line.strip() for line in content.decode("utf-8-sig").splitlines() if line.strip()]
+    except (ValueError, RecursionError) as error:
+        raise LowvitError(f"Could not read --classes {path}: {error}. Save it as UTF-8 text or JSON.") from error
+    if not names:
+        raise LowvitError(f"--classes {path} names no classes. Give a name for each number from 0 on.")
+    return names
+
+
+def named(card: Card, names: list[str], source: object) -> Card:
+    if len(names) != len(card.classes):
+        raise LowvitError(
+            f"{source} has {len(names)} names ({some(names, 3)}), and the model has {len(card.classes)} classes. Give "
+            "one name for each, with no heading."
+        )
+    classes, ids = name_classes(len(names), names)
+    if not ids and (twice := [name for name, count in Counter(classes).items() if count > 1]):
+        raise LowvitError(f"{source} has {some(twice)} more than once. Give each class a name of its own.")
+    return replace(card, classes=classes, wordnet_ids=ids)
+
+
+def settled(card: Card, settings: ModelSettings) -> Card:
+    """``card``, with the preprocessing, class names and task that ``settings`` give."""
+    given, channels = {name: value for name in VIEW if (value := getattr(settings, name))}, card.preprocessing.shape[0]
+    for name in given.keys() & {"mean", "std"}:
+        if len(given[name]) not in (1, channels):
+            raise LowvitError(f"{flag(name)} has {len(given[name])} values for {channels} channel(s). Give 1 for each.")
+        given[name] = for_channels(given[name], channels)
+    card = replace(card, preprocessing=replace(card.preprocessing, **given))
+    if settings.multi_label:
+        if not card.classes or card.task in ("boxes", "features"):
+            raise LowvitError("--multi-label does nothing for a model that is not a classifier. Leave it out.")
+        card = replace(card, task="labels")
+    return named(card, read_classes(settings.classes), f"--classes {settings.classes}") if settings.classes else card
+
+
+def tell_guessed_view(card: Card, settings: ModelSettings, source: str) -> None:
+    """For weights that came without their preprocessing."""
+    guessed = {name: getattr(card.preprocessing, name) for name in VIEW if not getattr(settings, name)}
+    if not (settings.img_size or "img_size" in settings.kwargs()):
+        guessed = {"img_size": card.preprocessing.size} | guessed
+    words = [f"{flag(name)} {' '.join(map(str, v)) if isinstance(v, tuple) else v}" for name, v in guessed.items()]
+    if words:
+        log.warning(
+            "%s does not say how images were prepared, so this is a guess: %s. Give any that your training did "
+            "otherwise.",
+            source,
+            " ".join(words),
+        )

@@ -1,0 +1,61 @@
+"""Score a model on the images that the user names."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowvit.data.sources.matching import completed, relabel
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_validation
+from lowvit.errors import LowvitError
+from lowvit.loading import float_model_of, load
+from lowvit.models.card import card_of, with_card
+from lowvit.tasks.table import task_of
+from lowvit.training.chance import warn_if_near_chance
+from lowvit.training.evaluation import check_comparable, evaluate, numbers
+
+
+def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None) -> nn.Module | None:
+    """The float model to compare with. A classifier needs none."""
+    card = card_of(model)
+    if isinstance(reference, nn.Module):
+        check_comparable(reference, "the reference", model)
+        return reference
+    if reference:
+        judge = load(reference)
+        if not task_of(card).reads_labels and card_of(judge).preprocessing.size != card.preprocessing.size:
+            judge = load(reference, img_size=card.preprocessing.size)  # or it would give other patches
+        check_comparable(judge, reference, model)
+        return judge
+    if task_of(card).reads_labels:
+        return None
+    if (own := float_model_of(name, model)) is None:
+        raise LowvitError(
+            f"{name} is not a classifier, so it is scored against its float model. Name that with --reference MODEL."
+        )
+    return own
+
+
+def score(
+    model: nn.Module,
+    judge: nn.Module | None,
+    data: DataOptions,
+    device: torch.device,
+    are_classes_given: bool,
+    dataset: Any = None,
+) -> dict[str, float]:
+    """The model's card gains what the images say of it."""
+    images = open_validation(data, dataset)
+    card = card_of(with_card(model, completed(card_of(model), images, are_classes_given)))
+    images = relabel(images, card)
+    if not images.classes and judge is None:
+        raise LowvitError(
+            f"The images in {data.data} are not in class folders, and have no labels. Compare with a float model by "
+            "--reference MODEL, or use `lowvit predict`."
+        )
+    warn_if_near_chance(model, images, data, device)
+    found = numbers(evaluate(model, images, data, device, None if judge is None else judge.to(device)))
+    if task_of(card).reads_labels and not images.classes:
+        return {name: found[name] for name in ("kl", "agreement", "images")}
+    return found

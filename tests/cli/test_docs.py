@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from families import MLP, SIDE, TEXT, save_family, shaken
-from helpers import cli, images, summary, tiny
+from helpers import CLASSES, cli, images, summary, tiny, weights
 
 import lowvit
 from lowvit.cli import demo
@@ -22,6 +22,8 @@ from lowvit.tasks.table import TASKS
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md", "docs/resuming.md"]
 PAGES += ["docs/c.md"]
+WITH_RUN = PAGES[3:]
+PAGES += ["docs/models.md"]
 
 
 def blocks(page, language):
@@ -33,8 +35,10 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
     monkeypatch.chdir(tmp_path)
     shutil.copytree(data, "photos")
     shutil.copy(data / "val/red/2.png", "cat.jpg")
-    if page in PAGES[3:]:
+    if page in WITH_RUN:
         shutil.copytree(quantized_run, "run")
+    torch.save(weights(model_file), "best.pth")
+    Path("classes.txt").write_text("\n".join(CLASSES))
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("lowvit ")]
     lowvit.save(tiny(classes=()), "tiny-encoder")
@@ -44,8 +48,12 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
         run([str(stand_ins.get(word.partition("/")[0], word)) for word in command])
     assert capsys.readouterr().out or page == "docs/python.md"
     monkeypatch.setattr(lowvit, "compile", lambda model: model)  # tested on its own
+    names = {"batches": [images()]}
     for snippet in blocks(page, "python"):
-        exec(snippet.replace("google/vit-base-patch16-224", str(model_file)), {"batches": [images()]})
+        exec(snippet.replace("google/vit-base-patch16-224", str(model_file)), names)
+    if page == "docs/python.md":
+        assert float(capsys.readouterr().out) > 90
+        assert names["quantize_and_train"](tiny(), [(images(), None)] * 2, 3, 2)["regulariser"] > 0
     if page == "docs/export.md":
         assert capsys.readouterr().out.strip() == "red"
 
@@ -71,6 +79,12 @@ def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_
     for _ in range(2):
         cli("export", quantized_run, "--out", tmp_path / "m.npz")
     assert np.load(tmp_path / "m.npz")["blocks.0.mlp.fc1"].max() == 3
+
+
+def test_the_example_table_is_read(tmp_path, data, model_file):
+    (tmp_path / "photos").symlink_to(data)
+    (tmp_path / "table.csv").write_text(*blocks("docs/data.md", "csv"))
+    assert lowvit.evaluate(model_file, tmp_path / "table.csv")["images"] == 1
 
 
 def test_links_lead_somewhere():

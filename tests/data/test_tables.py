@@ -112,7 +112,7 @@ def test_an_unclear_table_is_refused(tmp_path, photos, text, message):
 
 
 def test_flags_name_columns_and_folders(tmp_path, data):
-    rows = [("p", "label", "fine", "part"), ("blue/0.png", "x", "a", "Train"), ("red/2.png", "y", "b", "valid")]
+    rows = [("p", "label", "fine", "part"), ("blue/0.png", "x", "a", "Train"), ("red/2.png", "y", "b", "\uff56alid")]
     options = {"image_column": "P", "label_column": ("fine",), "split_column": "part", "image_root": data / "val"}
     assert labels_of(write_csv(tmp_path / "t.csv", rows), **options) == ["b"]
     with pytest.raises(LowvitError, match="--image-column is for tables"):

@@ -122,6 +122,7 @@ def test_numbered_folders_say_their_order_and_a_wrong_one_is_noticed(tmp_path, d
     write_images(tmp_path / "val/10", 1, classes=None)
     assert lowvit.evaluate(model, tmp_path)["top1"] < 10
     assert "order of text (10, 7, 8, 9)" in caplog.text and "near chance" in caplog.text
+    assert "another order" in caplog.text and ", 7, 8, 9. Give" in caplog.text
     caplog.clear()
     (tmp_path / "order.json").write_text(json.dumps(order))
     assert lowvit.evaluate(model, tmp_path, classes=tmp_path / "order.json")["top1"] > 90

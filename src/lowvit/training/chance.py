@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 from lowvit import devices
@@ -10,11 +12,12 @@ from lowvit.console import log
 from lowvit.data.batches import centre_batches, inference_batch
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
+from lowvit.errors import some
 from lowvit.models.card import card_of
 from lowvit.quant.running import LOGITS, evaluating, outputs
 from lowvit.tasks.classes import is_true
 
-_FEWEST, _MOST = 16, 512  # images
+_FEWEST, _MOST, _EACH = 16, 512, 5  # images: in all, and for a class
 _BATCHES = 16  # at most, so that a large model is not kept long
 _CLEARLY_BETTER = 0.3
 
@@ -22,6 +25,24 @@ _CLEARLY_BETTER = 0.3
 def _limit(chance: float) -> float:
     """Classes in the wrong order still leave one or two in place."""
     return min(chance + 0.15 * (1 - chance), 3 * chance + 0.01)
+
+
+def _tell_better_order(chosen: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> None:
+    """With few images of each class, some order would always fit."""
+    if labels.ndim > 1 or len(labels) < _EACH * len(np.unique(labels)) or len(classes) > _MOST:
+        return
+    counts = np.zeros((len(classes), len(classes)))
+    np.add.at(counts, (chosen, labels), 1 / len(labels))
+    places, meant = linear_sum_assignment(counts, maximize=True)
+    if (best := counts[places, meant].sum()) > max(counts.trace() + _CLEARLY_BETTER, 2 * _CLEARLY_BETTER):
+        log.warning(
+            "The model's classes seem to be in another order. It scores %.0f%% on %d images, and would score %.0f%% if "
+            "they were %s. Give its classes with --classes FILE.",
+            100 * counts.trace(),
+            len(labels),
+            100 * best,
+            some((classes[m] if counts[own, m] else "?" for own, m in enumerate(meant)), 20),
+        )
 
 
 @torch.no_grad()
@@ -32,20 +53,25 @@ def warn_if_near_chance(model: nn.Module, images: ImageSet, options: DataOptions
         return
     view, chance = card_of(model).preprocessing, images.counts().sum() / len(images) / len(images.classes)
     sample = images.sample(min(max(_BATCHES * inference_batch(view, device), _FEWEST), _MOST), seed=0)
-    hits = seen = 0
-    options = replace(options, workers=0)
+    batches = centre_batches(sample, view, replace(options, workers=0), device, size=_FEWEST // 2, passes_over_bad=True)
+    seen, hits = [], list[bool]()
     with evaluating(model.to(device)):
-        for x, labels in centre_batches(sample, view, options, device, size=_FEWEST // 2, passes_over_bad=True):
-            hits += int(is_true(outputs(model, x)[LOGITS].argmax(1, keepdim=True), labels).sum())
-            seen += len(x)
-            if seen >= _FEWEST and hits / seen > _limit(chance) + _CLEARLY_BETTER:
+        for x, labels in batches:
+            chosen = outputs(model, x)[LOGITS].argmax(1)
+            seen.append((chosen, labels))
+            hits += is_true(chosen[:, None], labels).flatten().tolist()
+            if len(hits) >= _FEWEST and np.mean(hits) > max(_limit(chance) + _CLEARLY_BETTER, 2 * _CLEARLY_BETTER):
                 return
-    if seen and hits / seen < _limit(chance):
+    if not hits:
+        return
+    if np.mean(hits) < _limit(chance):
         log.warning(
             "The model is near chance: its top class is right for %.1f%% of %d images, and a blind guess for %.1f%%. "
             "Likely causes are classes in another order (--classes), other preprocessing (--mean, --std, --img-size), "
             "a num_heads or pooling that the weights do not show (--model-kwargs), or an untrained classifier.",
-            100 * hits / seen,
-            seen,
+            100 * np.mean(hits),
+            len(hits),
             100 * chance,
         )
+    chosen, labels = (torch.cat(column) for column in zip(*seen, strict=True))
+    _tell_better_order(chosen.cpu().numpy(), labels.cpu().numpy(), images.classes)

@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, cast
@@ -24,7 +25,7 @@ _MARKS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 
 def role_of(name: str) -> Role | None:
     """The split that a name such as train, seg_test, val2017 or train-00000-of-00004 stands for."""
-    found = _ROLES.findall(name.lower())
+    found = _ROLES.findall(unicodedata.normalize("NFKC", name).lower())
     return cast(Role, "".join(found[-1])) if found else None
 
 
@@ -36,7 +37,7 @@ def role_in_column(column: str, cell: Any) -> Role | None:
 
 
 def plain_name(column: str) -> str:
-    return re.sub(r"[\W_]", "", column.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", column).casefold())
 
 
 def names_images(column: str) -> bool:
@@ -52,7 +53,7 @@ def as_text(cell: Any) -> str:
     text = (
         ""
         if cell is None
-        else composed((cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip())
+        else composed((cell.decode("utf-8-sig", "replace") if isinstance(cell, bytes) else str(cell)).strip())
     )
     return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", text)
 
@@ -144,7 +145,7 @@ def _names_in(cell: Any, separator: str | None) -> tuple[str, ...]:
 
 def labels_in(cell: Any, separator: str | None) -> Sequence[str]:
     """None and -1 stand for no label."""
-    if not isinstance(cell, list | dict):
+    if not isinstance(cell, (list, dict)):
         return _names_in(cell, separator)
     if isinstance(cell, dict) or any(isinstance(item, list | dict) for item in cell):
         raise LowvitError(f"{str(cell)[:60]} is not a label. Name another --label-column, or pass --ignore-labels.")

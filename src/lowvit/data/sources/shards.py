@@ -1,15 +1,16 @@
 """Tar files as WebDataset writes them: the files of one sample follow each other, and differ after the first dot."""
 
+import functools
 import hashlib
 import json
 import os
 import re
+import struct
 import tarfile
 from array import array
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,46 +22,52 @@ from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, some
 
 _BLOCK = tarfile.BLOCKSIZE
+_HEADER = struct.Struct("100s24x12s20xc100x6s82x155s12x")  # name, size, kind, magic and the name's prefix
 _LONGEST_TEXT = 2**20  # of a label, a JSON file or an extended header
 _PAX_PATH = re.compile(rb"(?m)^\d+ path=(.*)$")
 
 
-class _Member(NamedTuple):
-    key: bytes
-    extension: str
-    start: int
-    size: int
+_Sample = dict[bytes, tuple[int, int]]  # for each extension, the start and the size of its content
 
 
-def _members(file: BinaryIO, path: Path) -> Iterator[_Member]:
-    """tarfile would take minutes over a million samples, so it only vouches for the first header."""
+def _check_is_tar(file: BinaryIO, path: Path) -> None:
     try:
         tarfile.TarInfo.frombuf(file.read(_BLOCK), "utf-8", "surrogateescape")
     except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
-        return
+        pass  # it is empty
     except tarfile.HeaderError as error:
         raise LowvitError(f"{path} is damaged or compressed. Give plain tar files, which gunzip makes.") from error
-    start, length, long_name = 0, file.seek(0, os.SEEK_END), b""
+
+
+def _samples(file: BinaryIO, path: Path) -> Iterator[_Sample]:
+    """tarfile would take minutes over a million samples, so it only vouches for the first header."""
+    _check_is_tar(file, path)
+    start, length, long_name, last_key, sample = 0, file.seek(0, os.SEEK_END), b"", None, _Sample()
     while start < length:
         file.seek(start)
-        if (header := file.read(_BLOCK))[0] == 0:
-            return
-        size, kind = int(header[124:136].strip(b"\0 ") or b"0", 8), header[156:157]
+        name, octal, kind, magic, prefix = _HEADER.unpack(file.read(_BLOCK))
+        if not (name := name.rstrip(b"\0")):
+            break
+        size = int(octal.rstrip(b"\0 ") or b"0", 8)
         if size < 0 or (start := start + _BLOCK) + size > length:
             raise ValueError("it is cut short")
-        if kind in b"xL":  # the next member's extended header
+        if kind in (b"x", b"L"):  # the next member's extended header
             text = file.read(min(size, _LONGEST_TEXT))
             long_name = text.rstrip(b"\0") if kind == b"L" else b"".join(_PAX_PATH.findall(text))
         else:
-            prefix = header[345:500].rstrip(b"\0") if header[257:263] == b"ustar\0" else b""
-            name, long_name = long_name or prefix + b"/" + header[:100].partition(b"\0")[0], b""
-            folder, _, base = name.rpartition(b"/")
-            stem, _, extension = base.partition(b".")
-            if kind in b"0\0" and stem:
-                yield _Member(folder.strip(b"/") + b"/" + stem, extension.decode(errors="replace").lower(), start, size)
-            elif kind in b"12" and is_image(os.fsdecode(base)):
+            if prefix[0] and magic == b"ustar\0":
+                name = prefix.rstrip(b"\0") + b"/" + name
+            folder, _, base = (long_name or name).rpartition(b"/")
+            (stem, _, extension), long_name = base.partition(b"."), b""
+            if stem and kind in (b"0", b"\0"):
+                if (folder, stem) != last_key:
+                    yield sample
+                    last_key, sample = (folder, stem), {}
+                sample[extension.lower()] = start, size
+            elif kind in (b"1", b"2") and is_image(os.fsdecode(base)):
                 raise LowvitError(f"{os.fsdecode(base)} in {path} is a link. Make it with tar -h --hard-dereference.")
         start += size + -size % _BLOCK
+    yield sample
 
 
 class Shards(Source):
@@ -92,46 +99,50 @@ class Shards(Source):
         return decode(self._content(index), sufficient_side, upright, lambda: self.name(index))
 
 
-def _image_of(sample: dict[str, _Member], path: Path, wanted: str | None) -> _Member | None:
-    found = [e for e in sample if (e == wanted.lower().lstrip(".") if wanted else is_image(f".{e}"))]
-    if len(found) > 1:
-        raise LowvitError(f"A sample in {path} has several images: {some(found)}. Name one with --image-column.")
-    return sample[found[0]] if found else None
+def _extensions(found: tuple[bytes, ...], path: Path, options: DataOptions) -> tuple[bytes | None, bytes | None]:
+    """Those of a sample's image and of its label."""
+    names, wanted = {os.fsdecode(extension): extension for extension in found}, options.image_column
+    images = [name for name in names if (name == wanted.lower().lstrip(".") if wanted else is_image(f".{name}"))]
+    if len(images) > 1:
+        raise LowvitError(f"A sample in {path} has several images: {some(images)}. Name one with --image-column.")
+    if not images and "cls" in names:
+        raise LowvitError(
+            f"A sample in {path} has {some(names)}, and no image beside it. Check --image-column, or make the file "
+            "with tar --sort=name."
+        )
+    label = next((names[n] for n in (*(options.label_column or ("cls", "class", "label")), "json") if n in names), None)
+    if images and options.label_column and label is None:
+        raise LowvitError(f"A sample in {path} has {some(names)}. Name its label with --label-column.")
+    return names[images[0]] if images else None, None if options.ignore_labels else label
 
 
-def _label_of(sample: dict[str, _Member], file: BinaryIO, path: Path, options: DataOptions) -> Any:
-    def text(extension: str) -> str:
-        file.seek(sample[extension].start)
-        return file.read(min(sample[extension].size, _LONGEST_TEXT)).decode("utf-8-sig")
-
-    wanted = options.label_column
-    for extension in wanted[:1] or ("cls", "class", "label"):
-        if extension in sample:
-            return text(extension)
-    record = json.loads(text("json")) if "json" in sample else {}
+def _label_in(record: Any, path: Path, wanted: tuple[str, ...]) -> Any:
     if not isinstance(record, dict):
         return record
     keys = [key for key in wanted or record if key in record and (wanted or names_labels(key))]
-    if (wanted and len(keys) < len(wanted)) or (not wanted and len(keys) > 1):
-        raise LowvitError(f"A sample in {path} has {some([*sample, *record], 20)}. Name its label with --label-column.")
+    if len(keys) < len(wanted) or (not wanted and len(keys) > 1):
+        raise LowvitError(f"The JSON in {path} has {some(record, 20)}. Name its label with --label-column.")
     return marked(keys, [record[key] for key in keys], path) if len(keys) > 1 else record[keys[0]] if keys else None
 
 
 def read_shards(paths: list[Path], options: DataOptions) -> ImageSet:
     places, labels = array("q"), LabelList()
     for shard, path in enumerate(paths):
-        with files.reading(path), path.open("rb") as file:
-            for key, group in groupby(_members(file, path), lambda member: member.key):
-                sample = {member.extension: member for member in group}
-                if image := _image_of(sample, path, options.image_column):
-                    places.extend((shard, image.start, image.size))
-                    label = None if options.ignore_labels else _label_of(sample, file, path, options)
-                    labels.add(labels_in(label, options.label_separator))
-                elif "cls" in sample:
-                    raise LowvitError(
-                        f"{os.fsdecode(key).lstrip('/')} in {path} has {some(sample)}, and no image beside it. Check "
-                        "--image-column, or make the file with tar --sort=name."
-                    )
+        extensions = functools.cache(functools.partial(_extensions, path=path, options=options))
+        with files.reading(path, struct.error), path.open("rb") as file:
+            for sample in _samples(file, path):
+                image, holder = extensions(tuple(sample))
+                if image is None:
+                    continue
+                places.extend((shard, *sample[image]))
+                label = None
+                if holder:
+                    start, size = sample[holder]
+                    file.seek(start)
+                    label = file.read(min(size, _LONGEST_TEXT))
+                if label and holder == b"json":
+                    label = _label_in(json.loads(label), path, options.label_column)
+                labels.add(labels_in(label, options.label_separator))
     if not places:
         raise LowvitError(f"{paths[0]} holds no images. Give tar files of images, or another --image-column.")
     images = labels.images(Shards(paths, np.frombuffer(places, np.int64).reshape(-1, 3)), np.arange(labels.count))

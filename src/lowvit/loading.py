@@ -109,9 +109,7 @@ def open_with_weights(
         name, _open(name, changes._replace(size=settings.size if is_transformers_file else None), True)
     )
     if plan_of(model):
-        raise LowvitError(
-            f"{name} is quantized, and its steps fit only its own weights. Give a float model with {source}."
-        )
+        raise LowvitError(f"{name} is quantized, and its steps fit only its own weights. Give a float --model.")
     if is_transformers_file and not has_names_of(model, checkpoint) and not timm.is_model(name):
         # transformers knows what its modules were once called, and lowvit's ViT has other names again.
         model = _open(name, changes._replace(size=settings.size, weights=checkpoint.weights), True)

@@ -69,7 +69,7 @@ def test_unlabelled_validation_without_a_judge_fails_before_the_run_begins(train
     write_images(tmp_path / "mixed/train", 9)
     write_images(tmp_path / "mixed/val", 3, classes=None)
     with pytest.raises(LowvitError, match="a model to agree with"):
-        train(data=tmp_path / "mixed")
+        train("--val-data", tmp_path / "mixed/val", data=tmp_path / "mixed/train")
     assert not (tmp_path / "run/last.safetensors").exists()
 
 

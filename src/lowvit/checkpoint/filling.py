@@ -148,15 +148,15 @@ def fill(model: nn.Module, checkpoint: Checkpoint, size: tuple[int, int] | None,
     """Load every weight of the encoder, or fail. Unless ``may_resize``, the classifier keeps its number of classes."""
     weights, outside = _inner(model, checkpoint)
     model = _shaped_for(model, weights, size)
-    has_classifier = _take_classifier(model, weights, outside, may_resize)
-    own, heads = model.state_dict(), classifier_names(model) or ["head", "pooler"]
-    fits = _shapes(_under(weights, heads)) == _shapes(_under(own, heads))
+    own = model.state_dict()
     left_out = {
         "quantizer values": [key for key in weights if key.rpartition(".")[2] in QUANTIZER_FIELDS and key not in own],
         "for pre-training": [key for key in weights if key.endswith("mask_token") and key not in own],
     }
     weights = {key: t for key, t in weights.items() if not any(key in keys for keys in left_out.values())}
-    if not fits:
+    has_classifier = _take_classifier(model, weights, outside, may_resize)
+    own, heads = model.state_dict(), classifier_names(model) or ["head", "pooler"]
+    if _shapes(_under(weights, heads)) != _shapes(_under(own, heads)):
         left_out["a head that is not this model's classifier"] = unfit = list(_under(weights, heads))
         weights = {key: tensor for key, tensor in weights.items() if key not in unfit} | _under(own, heads)
     load_weights(model, weights, checkpoint.source, "Check the architecture, --model-kwargs and --img-size")

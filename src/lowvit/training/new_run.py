@@ -186,6 +186,7 @@ def create_run(job: Job, training: ImageSet, validation: ImageSet, device: torch
     del teacher
     if not untrained:
         warn_if_near_chance(model, training, job.data, device)
+        model.cpu()
 
     folder, reference = job.run.out, None
     if job.quant.active:

@@ -64,6 +64,7 @@ class ModelOptions(ModelSettings, _Name):
 def _opened(options: ModelOptions, is_taught: bool) -> tuple[nn.Module, bool]:
     """The model, and whether its classifier is untrained."""
     settings = ModelSettings(**{field.name: getattr(options, field.name) for field in fields(ModelSettings)})
+    settings = replace(settings, multi_label=False)  # the model may be about to get its first classifier
     if source := options.finetune or options.checkpoint:
         # A teacher's classes may be the architecture's, and not those of a file that is only a start.
         may_resize = not (options.finetune and is_taught and not options.classes)
@@ -71,7 +72,7 @@ def _opened(options: ModelOptions, is_taught: bool) -> tuple[nn.Module, bool]:
         return model, not has_classifier
     model = load_torch_model(
         options.model,
-        replace(settings, classes=None, multi_label=False) if options.num_classes else settings,
+        replace(settings, classes=None) if options.num_classes else settings,
         options.pretrained,
     )
     if resized := options.num_classes not in (None, len(card_of(model).classes)):
@@ -117,6 +118,7 @@ def open_source_model(
     ):
         _give_new_classifier(model, images, options)
         return model, True
+    card = settled(card, ModelSettings(multi_label=options.multi_label))
     if not task_of(card).reads_labels:
         return model, False
     card = completed(card, images, bool(options.classes))
@@ -126,9 +128,9 @@ def open_source_model(
         _give_new_classifier(model, images, options)
         return model, True
     raise LowvitError(
-        f"The model lacks the classes {some(unknown)}. If it has them under other names, give --classes FILE. If they "
-        "are not classes, pass --ignore-labels. Or tune it in float first, with `lowvit train --model MODEL --data DIR "
-        "--out FLOAT` and no widths or teacher, then give --model FLOAT."
+        f"The model lacks the classes {some(unknown)}. Tune it in float first, with `lowvit train --model MODEL --data "
+        "DIR --out FLOAT` and no widths or teacher, then give --model FLOAT. If it has them under other names, give "
+        "--classes FILE. If they are not classes, pass --ignore-labels."
     )
 
 

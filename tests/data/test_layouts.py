@@ -23,6 +23,7 @@ def _write(root, folders):
     [
         ("bus car train", "bus car train", (13, 2)),
         ("bullet_train test_tube cat", "bullet_train cat test_tube", (13, 2)),
+        ("bullet_train/images cat/images dog/images", "bullet_train cat dog", (13, 2)),
         ("train/bus train/train val/bus", "bus train", (10, 5)),
         ("training_set/a training_set/b test_set/a", "a b", (10, 5)),
         ("seg_train/seg_train/a seg_train/seg_train/b seg_test/seg_test/a seg_pred/seg_pred", "a b", (10, 5)),

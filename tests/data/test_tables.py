@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import shutil
 import tarfile
 
 import pyarrow as pa
@@ -12,7 +11,7 @@ from helpers import CLASSES, cli, same, summary, weights, write_images
 from layouts import as_kind, samples, write_csv, write_parquet, write_tar
 
 import lowvit
-from lowvit import LowvitError, files
+from lowvit import LowvitError
 from lowvit.data.batches import TrainingBatches
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits, open_validation
@@ -44,7 +43,7 @@ def test_each_kind_labels_trains_resumes_and_scores_as_folders_do(
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(TrainingBatches, "_batch", lambda self, step: 1 / (step - 3) and real(self, step))
         train(options, tmp_path / "store", data=given)
-    shutil.rmtree(files.cache_folder() / "parquet" if kind == "parquet" else tmp_path / "nothing", ignore_errors=True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty cache"))
     run = train(options, tmp_path / "store", "--workers 2", data=given)
     assert "Resuming at step 3" in caplog.text
     assert same(weights(run / "last.safetensors"), weights(expected / "last.safetensors"))

@@ -166,7 +166,7 @@ def test_the_state_dict_of_a_transformers_model(tmp_path, family):
     torch.testing.assert_close(model(images(2, SIDE)), own(images(2, SIDE)).logits, atol=1e-4, rtol=0)
 
 
-def test_a_grey_and_wide_model_goes_from_its_weights_to_c(tmp_path, data, train):
+def test_a_grey_and_wide_model_goes_from_its_weights_to_onnx_and_c(tmp_path, data, train):
     torch.manual_seed(0)
     own = shaken(timm.create_model(NAME, in_chans=1, img_size=(8, 24), num_classes=3, **KWARGS))
     torch.save(own.state_dict(), tmp_path / "grey.pth")
@@ -177,6 +177,8 @@ def test_a_grey_and_wide_model_goes_from_its_weights_to_c(tmp_path, data, train)
     x = Normalize(model.card.preprocessing)(pixels[None])
     theirs = transforms.Compose([transforms.Grayscale(), transforms.ToTensor(), transforms.Normalize(0.3, 0.2)])
     torch.testing.assert_close(x[0], theirs(photo), atol=0.011, rtol=0)
+    cli("export", run, "--out", tmp_path / "grey.onnx")
+    assert lowvit.evaluate(tmp_path / "grey.onnx", data) == pytest.approx(lowvit.evaluate(run, data), abs=0.01)
     cli("export", run, "--format c --out", tmp_path / "c")
     compiled = CModel(tmp_path / "c").compiled
     for image in pixels.numpy(), x[0].numpy():

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 from lowvit import devices
@@ -31,6 +30,8 @@ def _tell_better_order(chosen: np.ndarray, labels: np.ndarray, classes: tuple[st
     """With few images of each class, some order would always fit."""
     if labels.ndim > 1 or len(labels) < _EACH * len(np.unique(labels)) or len(classes) > _MOST:
         return
+    from scipy.optimize import linear_sum_assignment  # slow to import, and a sound model does not get here
+
     counts = np.zeros((len(classes), len(classes)))
     np.add.at(counts, (chosen, labels), 1 / len(labels))
     places, meant = linear_sum_assignment(counts, maximize=True)

@@ -15,7 +15,6 @@ from lowvit.data.sources.csv_files import CsvFile
 from lowvit.data.sources.folders import entries, scan, walk
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.parquet import ParquetFiles
 from lowvit.data.sources.shards import read_shards
 from lowvit.data.sources.tables import Table, columns_of, read_table, splits_in
 from lowvit.errors import LowvitError, some
@@ -75,6 +74,8 @@ def _split_folders(root: Path, folders: list[Path]) -> dict[Role | None, Path]:
     is_pair = len({role_of(folder.name) for folder in exact}) > 1
     if has_rivals and not is_pair and all(_has_loose_images(folder) for folder in named):
         return {}
+    if not exact and len(folders) > 2 * len(named):
+        return {}
     chosen: dict[Role | None, Path] = {}
     for role in dict.fromkeys(roles):
         own = [f for f in exact if role_of(f.name) == role][:1] or [f for f in named if role_of(f.name) == role]
@@ -117,11 +118,13 @@ def _of_group(kind: str, paths: list[Path], role: Role | None, options: DataOpti
     title = some(paths, 1)
     if kind == "tar":
         return Layout(kind, {role: Part(title, functools.partial(read_shards, paths, options))})
-    if kind == "CSV" and len(paths) > 1:
+    if kind == "Parquet":
+        from lowvit.data.sources.parquet import ParquetFiles  # pyarrow is large, and only this needs it
+
+        return _table_parts(ParquetFiles(paths), title, role, options)
+    if len(paths) > 1:
         raise LowvitError(f"There are several tables: {some(paths)}. Give one as --data, and one as --val-data.")
-    return _table_parts(
-        CsvFile(paths[0], options.image_column) if kind == "CSV" else ParquetFiles(paths), title, role, options
-    )
+    return _table_parts(CsvFile(paths[0], options.image_column), title, role, options)
 
 
 def _of_files(root: Path, kind: str, names: Iterable[str], options: DataOptions) -> Layout:
@@ -144,12 +147,16 @@ def _of_files(root: Path, kind: str, names: Iterable[str], options: DataOptions)
 
 def _tables_label(root: Path, tables: list[str], folders: Layout) -> bool:
     """Whether the tables beside some folders of images hold their labels, as they do beside a lone ``images``."""
-    if not tables or ((inner := _image_folders(root)) and None in folders.parts and len(inner) > 1):
+    inner = _image_folders(root)
+    if None in folders.parts and len(inner) > 1:
         return False
     if None in folders.parts and inner:
         return not _has_loose_images(root)
     if not any(map(_image_folders, inner)):
-        log.warning("The images' folders give no labels. If %s does, give it as --data.", root / tables[0])
+        log.warning(
+            "The images' folders give no labels. If %s does, give it as --data.",
+            root / min(tables, key=lambda name: role_of(name) != "train"),
+        )
     return False
 
 

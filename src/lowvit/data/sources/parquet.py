@@ -59,7 +59,7 @@ class Rows(Source):
         self.caches = [f"{root / d[:24]}-{p.stat().st_mtime_ns}" for d, p in zip(digests, paths, strict=True)]
         if (size := sum(path.stat().st_size for path in paths)) > _WORTH_TELLING:
             log.warning(
-                "Images are copied to %s as they are first read, about %.1f GB in all. It may be deleted at any time, "
+                "Images are copied to %s as they are first read, about %.1f GB in all. It may be deleted afterwards, "
                 "and XDG_CACHE_HOME moves it.",
                 root,
                 size / 1e9,

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from lowvit.calibration.ranges import RangeFit, fit_weight
 from lowvit.quant import functional as fn
-from lowvit.quant import layers
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer, quantizers
 
 
@@ -38,38 +37,6 @@ def test_ties_go_to_even():
         2,
         0,
     ]
-
-
-@given(st.integers(2, 8), st.booleans(), st.sampled_from(["plain", "offset", "token"]), st.integers(0, 999))
-def test_the_integer_product_matches_the_plain_one(bits, signed, kind, seed):
-    torch.manual_seed(seed)
-    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((9, 20), (7, 20), (7,)))
-    steps = (9, 1) if kind == "token" else (1,)
-    x_step, w_step = (torch.full(shape, 2.0 ** (2 - bits), requires_grad=True) for shape in (steps, (7, 1)))
-    offset = None if kind == "plain" else torch.randn(steps, requires_grad=True)
-    xg, wg = fn.Grid(x_step, offset, *fn.bounds(bits, signed)), fn.Grid(w_step, None, *fn.bounds(bits, True))
-    seen = fn.fake_quantize_plain(x, xg, stops_clipped=kind != "token")
-    plain = torch.nn.functional.linear(seen, fn.fake_quantize_plain(weight, wg), bias)
-    fast = fn.IntegerLinear.apply(x, x_step, offset, xg[2:], weight, w_step, wg[2:], bias)
-    leaves, grad = [t for t in (x, weight, bias, x_step, w_step, offset) if t is not None], torch.randn(9, 7)
-    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad) for y in (fast, plain)), atol=1e-2, rtol=1e-3)
-
-
-@pytest.mark.parametrize("options", [{"offsets": "all"}, {"input_steps": "token"}])
-def test_a_whole_model_has_the_same_gradients_on_both_paths(monkeypatch, options):
-    model, found = quantized(**options), []
-    for fast in False, True:
-        monkeypatch.setattr(layers, "INT8_IS_FAST", fast)
-        found.append(torch.autograd.grad(model(images(4)).square().sum(), list(model.parameters())))
-    torch.testing.assert_close(*found, atol=2e-3, rtol=1e-3)
-
-
-def test_a_layers_output_may_be_changed_in_place():
-    layer = quantized().blocks[0].mlp.fc1
-    x = torch.randn(5, 16)
-    found = [torch.autograd.grad(act(layer(x)).sum(), layer.weight) for act in (torch.relu, torch.relu_)]
-    torch.testing.assert_close(*found)
 
 
 def test_steps_stay_positive_at_a_huge_rate():

@@ -1,5 +1,6 @@
 """The packed file: weight codes at their true width. docs/formats.md describes it byte by byte."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,7 @@ def _restore_weight(weight: Tensor, quantizer: WeightQuantizer, stream: Tensor, 
 
 @torch.no_grad()
 def read_packed(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
-    """A model whose weights lie exactly on their codes."""
+    """A model whose weights lie exactly on their codes. Unless it is ``into``, it holds no floats for them yet."""
     model, rest = file.skeleton(into), dict(file.tensors)
     try:
         for name, quantizer in quantizers(model).items():
@@ -101,4 +102,8 @@ def read_packed(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
         elif first[id(tensor)] in rest:
             weights[key] = rest[first[id(tensor)]]
     load_weights(model, rest | weights, file.path)
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for layer, _ in quantized_weights(model).values():
+        if into is None and uses[id(layer.weight)] == 1:
+            layer.keep_only_codes()
     return model

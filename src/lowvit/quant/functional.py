@@ -2,16 +2,14 @@
 
     value = round(clamp((x - offset) / step, lo, hi)) * step + offset
 
-``fake_quantize_plain`` leaves the gradients to autograd and is the reference. The two ``Function``s give the same
-gradients while saving only their inputs.
+``fake_quantize_plain`` leaves the gradients to autograd and is the reference. ``FakeQuantize`` gives the same
+gradients while saving only its inputs.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from lowvit.quant import torch_private
 
 LEAST_RANGE = 1e-4  # of a token, so that a constant one has a step too
 
@@ -80,7 +78,7 @@ def binarize(weight: Tensor, step: Tensor) -> Tensor:
     return torch.where(weight < 0, -step, step) + (clipped - clipped.detach())
 
 
-def _reusing(keyword: str, spent: Tensor) -> dict[str, Any]:
+def reusing(keyword: str, spent: Tensor) -> dict[str, Any]:
     """Has an operator write over a tensor that is still in the cache. Inductor plans its own memory."""
     return {} if torch.compiler.is_compiling() else {keyword: spent}
 
@@ -100,7 +98,7 @@ def _roughly_in_steps(x: Tensor, grid: Grid) -> Tensor:
     return x.float() * inverse if grid.offset is None else (x.float() - grid.offset).mul_(inverse)
 
 
-def _gradients(grad: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
+def gradients(grad: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
     """Gradients for ``x``, the step and the offset. In-place operations spare eager mode most allocations."""
 
     def total(terms: Tensor) -> Tensor:
@@ -116,16 +114,6 @@ def _gradients(grad: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Ten
     return passed.to(x.dtype), total(terms), offset_grad
 
 
-def _gradients_from_sums(
-    grad: Tensor, x: Tensor, grid: Grid, total: Tensor, with_codes: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """``_gradients`` for a single step, in fewer passes, given the sums of ``grad`` and of ``grad * codes``."""
-    u = _roughly_in_steps(x, grid)
-    passed = torch.ops.aten.hardtanh_backward(grad, u, grid.lo, grid.hi, **_reusing("grad_input", grad))
-    offset_grad = None if grid.offset is None else (total - passed.sum(1).sum())[None]
-    return passed, (with_codes - u.mul_(passed).sum(1).sum())[None], offset_grad
-
-
 class FakeQuantize(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -139,59 +127,5 @@ class FakeQuantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, step, offset = ctx.saved_tensors
-        passed, *rest = _gradients(grad, x, Grid(step, offset, *ctx.bounds))
+        passed, *rest = gradients(grad, x, Grid(step, offset, *ctx.bounds))
         return passed if ctx.stops_clipped else grad, *rest, None, None, None
-
-
-class IntegerLinear(torch.autograd.Function):
-    """A linear layer on quantized operands, whose forward product runs on int8 codes."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,  # (tokens, inputs)
-        x_step: Tensor,  # (1,) or (tokens, 1), like the offset
-        x_offset: Tensor | None,
-        x_bounds: tuple[float, float],
-        weight: Tensor,  # (outputs, inputs)
-        w_step: Tensor,  # (outputs, 1)
-        w_bounds: tuple[float, float],
-        bias: Tensor | None,
-    ) -> Tensor:
-        x_codes = to_codes(x, Grid(x_step, x_offset, *x_bounds))
-        w_codes = to_codes(weight, Grid(w_step, None, *w_bounds))
-        origin = x_offset  # the value of the int8 code 0
-        if x_bounds[1] > 127:
-            x_codes.sub_(128)
-            origin = 128 * x_step if x_offset is None else 128 * x_step + x_offset
-        x_codes = x_codes.to(torch.int8)
-        ctx.save_for_backward(x, x_step, x_offset, origin, x_codes, weight, w_step)
-        ctx.bounds, ctx.has_bias = (x_bounds, w_bounds), bias is not None
-
-        shift = torch.zeros_like(w_step[:, 0]) if bias is None else bias
-        if origin is not None:
-            shift = shift + origin * (w_step[:, 0] * w_codes.sum(1))
-        sums = torch_private.int8_product(x_codes, w_codes.to(torch.int8).t())
-        sums = sums.float() if torch.compiler.is_compiling() else sums.view(torch.float32).copy_(sums)
-        return torch.addcmul(shift, sums, x_step * w_step[:, 0], **_reusing("out", sums))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_step, x_offset, origin, x_codes, weight, w_step = ctx.saved_tensors
-        x_grid, w_grid = Grid(x_step, x_offset, *ctx.bounds[0]), Grid(w_step, None, *ctx.bounds[1])
-        bias_grad = (grad.new_ones(1, len(grad)) @ grad)[0]  # Inductor would sum one column after another
-        w_values = to_codes(weight, w_grid).mul_(w_step)
-        # The input's step and offset are applied on the other side of the product, where the tensor is smaller.
-        if x_step.ndim > 1:
-            value_grad = (grad * x_step).t() @ x_codes.float()
-            value_grad = value_grad if origin is None else value_grad.add_(grad.t() @ origin)
-            x_grad = grad @ w_values  # unmasked, as in Quantizer.forward
-            _, step_grad, offset_grad = _gradients(x_grad, x, x_grid)
-        else:
-            code_grad = grad.t() @ x_codes.float()
-            value_grad = code_grad * x_step if origin is None else code_grad * x_step + bias_grad[:, None] * origin
-            total = (bias_grad * w_values.sum(1)).sum()
-            with_codes = (code_grad * w_values).sum() + (128 * total if x_grid.hi > 127 else 0)
-            x_grad, step_grad, offset_grad = _gradients_from_sums(grad @ w_values, x, x_grid, total, with_codes)
-        weight_grad, w_step_grad, _ = _gradients(value_grad, weight, w_grid)
-        return x_grad, step_grad, offset_grad, None, weight_grad, w_step_grad, None, bias_grad if ctx.has_bias else None

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lowvit.quant.functional import IntegerLinear
+from lowvit.quant import integer_linear, integer_products, torch_private
+from lowvit.quant.functional import bounds
+from lowvit.quant.integer_linear import IntegerLinear, WeightCodes
+from lowvit.quant.integer_weight import IntegerWeight, drop_floats, restore_floats
 from lowvit.quant.mixing import MIXER, Mixer, Mixing
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer
-from lowvit.quant.torch_private import HAS_VNNI
-
-# Without VNNI, torch's int8 product on the CPU is far slower than the float one.
-INT8_IS_FAST = HAS_VNNI
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,21 @@ class Quantized(nn.Module):
         return x if quantizer is None else quantizer(x)
 
 
+def _is_plain(x: Tensor) -> bool:
+    """Whether this is float32 on the CPU, and not being recorded for another machine."""
+    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not is_recorded
+
+
+def _codes(weight: Tensor, quantizer: WeightQuantizer) -> WeightCodes:
+    codes = WeightCodes.of(quantizer.codes(weight.flatten(1)), quantizer.grid(weight.flatten(1)).step)
+    return codes._replace(columns=codes.columns.contiguous())
+
+
+def _marks(quantizer: Quantizer) -> Tensor:
+    return torch.cat([quantizer.step(), quantizer.bits()])
+
+
 class Weighted(Quantized):
     OPERANDS = ("input", "weight")
     weight: Tensor
@@ -67,25 +82,67 @@ class Weighted(Quantized):
     input_quantizer: Quantizer | None
     weight_quantizer: WeightQuantizer | None
     input_mixer: Mixer | None
+    rounds_gradients = False
+    """Whether compiled backward products run on int8."""
+    _kept: tuple[tuple, Tensor, WeightCodes] | None = None
 
     def attach(self, plan: LayerPlan, device: torch.device) -> None:
         super().attach(plan, device)
+        self._kept = None
         self.add_module(MIXER, Mixer(plan.mixing, self.weight) if plan.mixing else None)
 
     def mixed(self, x: Tensor) -> Tensor:
         """The input as its quantizer and the weights see it."""
         return x if self.input_mixer is None else self.input_mixer(x)
 
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._kept = None
+        return super().train(mode)
+
+    @property
+    def multiplies_integers(self) -> bool:
+        """Whether this machine's CPU is faster on this layer's codes than on floats."""
+        pair = self.input_quantizer, self.weight_quantizer
+        ranges = [bounds(q.spec.bits, q.spec.signed) for q in pair if q is not None and q.uniform]
+        return len(ranges) == 2 and integer_products.suits(*ranges)
+
+    def _kept_codes(self, x: Tensor) -> WeightCodes | None:
+        """In evaluation on the CPU, the weight's codes, which are found again only after a change."""
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or not _is_plain(x):
+            restore_floats(self)
+            return None
+        if (quantizer := self.weight_quantizer) is None or not quantizer.enabled:
+            return None
+        if isinstance(self.weight, IntegerWeight) and torch.equal(self.weight.marks, _marks(quantizer)):
+            return self.weight.codes
+        key = self.weight.data_ptr(), torch_private.version(self.weight), quantizer.spec
+        marks = torch.cat([self.weight.flatten(1).sum(1), _marks(quantizer)])  # for changes that torch does not count
+        if self._kept is None or self._kept[0] != key or not torch.equal(self._kept[1], marks):
+            self._kept = key, marks, _codes(self.weight, quantizer)
+        return self._kept[2]
+
+    @torch.no_grad()
+    def keep_only_codes(self) -> None:
+        """For a weight that lies on its codes."""
+        assert self.weight_quantizer is not None
+        drop_floats(self, _codes(self.weight, self.weight_quantizer), _marks(self.weight_quantizer))
+
     def _linear(self, x: Tensor) -> Tensor:
         """``x`` times the weight's rows, on integer codes where that is faster."""
-        xq, wq, weight = self.input_quantizer, self.weight_quantizer, self.weight.flatten(1)
-        suits_int8 = INT8_IS_FAST and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if not (suits_int8 and xq and wq and xq.uniform and wq.uniform):
-            return F.linear(self.quantized("input", x), self.quantized("weight", weight), self.bias)
+        xq, wq, kept = self.input_quantizer, self.weight_quantizer, self._kept_codes(x)
+        if not (_is_plain(x) and xq and wq and self.multiplies_integers):
+            weight = kept.values() if kept else self.quantized("weight", self.weight.flatten(1))
+            return F.linear(self.quantized("input", x), weight, self.bias)
         tokens = x.reshape(-1, x.shape[-1])
-        xg, wg = xq.grid(tokens), wq.grid(weight)
-        y = IntegerLinear.apply(tokens, xg.step, xg.offset, xg[2:], weight, wg.step, wg[2:], self.bias)
-        return y.reshape(*x.shape[:-1], len(weight))
+        xg = xq.grid(tokens)
+        if kept:
+            y = integer_linear.evaluate(tokens, xg, kept, self.bias)
+        else:
+            weight, rounds = self.weight.flatten(1), self.rounds_gradients and torch.compiler.is_compiling()
+            wg = wq.grid(weight)
+            y = IntegerLinear.apply(tokens, xg.step, xg.offset, xg[2:], weight, wg.step, wg[2:], self.bias, rounds)
+        return y.reshape(*x.shape[:-1], y.shape[1])
 
 
 class QLinear(Weighted, nn.Linear):  # type: ignore[misc]
@@ -108,7 +165,9 @@ class QConv2d(Weighted, nn.Conv2d):
         if not (
             input.ndim == 4 and self.tiles(input.shape[2:]) and self.input_quantizer and self.input_quantizer.enabled
         ):
-            return self._conv_forward(self.quantized("input", input), self.quantized("weight", self.weight), self.bias)
+            kept = self._kept_codes(input)
+            weight = kept.values().reshape(self.weight.shape) if kept else self.quantized("weight", self.weight)
+            return self._conv_forward(self.quantized("input", input), weight, self.bias)
         patches = input.unflatten(3, (-1, self.kernel_size[1])).unflatten(2, (-1, self.kernel_size[0]))
         return self._linear(patches.permute(0, 2, 4, 1, 3, 5).flatten(3)).permute(0, 3, 1, 2)
 

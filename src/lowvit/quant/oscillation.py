@@ -4,31 +4,42 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.quant.layers import quantized_weights
+from lowvit.quant.stacks import stacks
+from lowvit.quant.torch_private import copy_to_each
 
 MOMENTUM = 0.01
 OSCILLATING = 0.005  # the frequency above which a weight counts
 
 
 class Oscillation:
+    @torch.no_grad()
     def __init__(self, model: nn.Module, freezes: bool) -> None:
-        self.layers = quantized_weights(model)
-        self.state: dict[str, dict[str, Tensor]] = {}
-        for name, (layer, quantizer) in self.layers.items():
-            codes = quantizer.codes(layer.weight.detach())
-            self.state[name] = {
-                "codes": codes,
-                "direction": torch.zeros_like(codes),
-                "frequency": torch.zeros_like(codes),
-            }
+        layers = quantized_weights(model)
+        self.names, self.stacks = list(layers), stacks(layers)
+        self.stacked: list[dict[str, Tensor]] = []
+        for stack in self.stacks:
+            codes = stack.codes(stack.joined(), stack.grid())
+            state = {"codes": codes, "direction": torch.zeros_like(codes), "frequency": torch.zeros_like(codes)}
             if freezes:
-                self.state[name] |= {"average": codes.clone(), "frozen": torch.zeros_like(codes, dtype=torch.bool)}
+                state |= {"average": codes.clone(), "frozen": torch.zeros_like(codes, dtype=torch.bool)}
+            self.stacked.append(state)
+
+    @property
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """Views of each layer's share."""
+        found: dict[str, dict[str, Tensor]] = {name: {} for name in self.names}
+        for stack, state in zip(self.stacks, self.stacked, strict=True):
+            for key, tensor in state.items():
+                for name, share in zip(stack.names, stack.split(tensor), strict=True):
+                    found[name][key] = share
+        return found
 
     @torch.no_grad()
     def update(self, freeze_above: float | None = None) -> None:
         """Call after each optimizer step."""
-        for name, (layer, quantizer) in self.layers.items():
-            state = self.state[name]
-            codes = quantizer.codes(layer.weight)
+        for stack, state in zip(self.stacks, self.stacked, strict=True):
+            weight, grid = stack.joined(), stack.grid()
+            codes = stack.codes(weight, grid)
             if "frozen" in state:
                 codes = torch.where(state["frozen"], state["codes"], codes)
             fall = state["codes"].sub_(codes).sign_()
@@ -38,20 +49,20 @@ class Oscillation:
                 state["average"].lerp_(codes, MOMENTUM)
                 if freeze_above is not None:
                     average = state["average"]
-                    settled = torch.where(average < 0, -1.0, 1.0) if quantizer.spec.binary else average.round()
+                    settled = torch.where(average < 0, -1.0, 1.0) if stack.spec.binary else average.round()
                     newly = (state["frequency"] > freeze_above) & ~state["frozen"]
                     codes = torch.where(newly, settled, codes)
                     state["frozen"] |= newly
                     # Placing the weight on its code again undoes the optimizer, weight decay and any move of the step.
-                    pinned = codes * quantizer.grid(layer.weight).step
-                    layer.weight.copy_(torch.where(state["frozen"], pinned, layer.weight))
+                    copy_to_each(stack.weights, stack.split(torch.where(state["frozen"], codes * grid.step, weight)))
             state["codes"] = codes
 
     def shares(self) -> dict[str, float]:
         """The share of weights that oscillate, in each layer and overall, and the share that is frozen."""
-        counts = {name: int((state["frequency"] > OSCILLATING).sum()) for name, state in self.state.items()}
-        sizes = {name: state["codes"].numel() for name, state in self.state.items()}
-        frozen = sum(int(state["frozen"].sum()) for state in self.state.values() if "frozen" in state)
+        frequencies = {name: state["frequency"] for name, state in self.state.items()}
+        counts = {name: int((frequency > OSCILLATING).sum()) for name, frequency in frequencies.items()}
+        sizes = {name: frequency.numel() for name, frequency in frequencies.items()}
+        frozen = sum(int(state["frozen"].sum()) for state in self.stacked if "frozen" in state)
         total = sum(sizes.values())
         layers = {f"oscillating/{name}": counts[name] / sizes[name] for name in counts}
         return {"oscillating": sum(counts.values()) / total, "frozen": frozen / total, **layers}

@@ -63,7 +63,7 @@ class Quantizer(nn.Module):
         return _spread(width, self.spec.groups)
 
     def step(self) -> Tensor:
-        step = self.base_step if self.log_gain is None else self.base_step * self.log_gain.clamp(-16, 16).exp()
+        step = self.base_step if self.log_gain is None else gained(self.base_step, self.log_gain)
         return _stored(step if self.width is None else step * STEP_PER_BIT ** (self.bits() - self.spec.bits))
 
     def offset(self) -> Tensor | None:
@@ -136,6 +136,10 @@ class WeightQuantizer(Quantizer):
             if self.enabled and self.spec.binary
             else super().forward(x, stops_clipped)
         )
+
+
+def gained(step: Tensor, log_gain: Tensor) -> Tensor:
+    return step * log_gain.clamp(-16, 16).exp()
 
 
 def _stored(values: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,12 +14,40 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 HAS_VNNI = torch.cpu._is_vnni_supported()  # the public capability says only "AVX512"
 HAS_BF16 = torch.cpu._is_avx512_bf16_supported()  # likewise
+may_share_data = torch._has_compatible_shallow_copy_type  # Module.to asks it of each parameter
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the one base of all of its kinds
 
 
 def int8_product(left: Tensor, right: Tensor) -> Tensor:
     """torch has no public product of int8 matrices with int32 sums."""
     return torch._int_mm(left, right)
+
+
+def onednn_product(left: Tensor, zero: int, right: Tensor) -> Tensor:
+    """``(left - zero) @ right`` for uint8 and int8, as float32. Without VNNI, ``int8_product`` is a plain loop."""
+    weight = right.contiguous().to_mkldnn(), torch.ones(1), torch.zeros(1, dtype=torch.long)
+    return torch.ops.onednn.qlinear_pointwise(left, 1.0, zero, *weight, None, 1.0, 0, torch.float32, "none", [], "")
+
+
+def add_to_each(targets: list[Tensor], terms: list[Tensor], factor: float) -> None:
+    """In one call, as torch's own optimizers do it."""
+    torch._foreach_add_(targets, terms, alpha=factor)
+
+
+def copy_to_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Likewise."""
+    torch._foreach_copy_(targets, sources)
+
+
+def without_overrides(func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call ``func`` from a subclass's ``__torch_function__``, without coming back to it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def version(tensor: Tensor) -> int:
+    """A count of changes in place, other than those through ``data`` and in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def masked_softmax(logits: Tensor) -> Tensor:
@@ -50,6 +79,12 @@ def decompositions() -> dict[Any, Callable]:
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
+
+
+@cache
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """Have ``torch.compile`` call this before it traces anything."""
+    torch._dynamo.on_compile_start(callback)
 
 
 def allow_graphs(count: int) -> None:

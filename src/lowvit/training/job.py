@@ -22,13 +22,13 @@ from lowvit.training.state import RunState
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
 _FREE = (
     "out resume data val_data image_root labels workers skip_unreadable download compile grad_accum_steps "
-    "save_every log_every preview_every keep_every"
+    "exact_gradients save_every log_every preview_every keep_every"
 )
 _MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a name or a path
 # Options that do nothing unless one of some others is given.
 _NEEDS = {
     "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
-    "reg freeze_above": ("wbits",),
+    "reg freeze_above exact_gradients": ("wbits",),
     "reg_weight": ("reg",),
     "freeze_from": ("freeze_above",),
     "bitops_budget bitops_scaler settle_widths_at": ("learn_widths",),
@@ -63,10 +63,14 @@ class RunOptions:
     """Save a picture of the batch after this many samples."""
     keep_every: int | None = None
     """Keep a snapshot of the model after this many epochs."""
+    exact_gradients: bool = False
+    """Keep backward products in float32. By default, compiled blocks on a CPU round gradients to int8, without bias."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, fields="batch_size grad_accum_steps save_every log_every preview_every keep_every")
         check_range(self, 0, 2**32 - 1, fields="seed start_epoch")
+        if self.exact_gradients and self.compile is False:
+            raise LowvitError("--exact-gradients does nothing with --no-compile, where they are always exact.")
 
 
 def _plain(value: Any) -> Any:

@@ -27,7 +27,7 @@ from lowvit.models.transformers_models import is_transformers_model
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.compiling import compile
-from lowvit.quant.layers import INT8_IS_FAST
+from lowvit.quant.integer_products import IS_FAST
 from lowvit.tasks.table import task_named
 from lowvit.training import defaults, run_folder
 from lowvit.training.constraints import Constraints
@@ -72,14 +72,14 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
     if device.type == "cpu":
         if torch.backends.mps.is_available():
             log.warning("Training on the CPU: lowvit's commands do not use Apple's GPU.")
-        elif job.quant.active and not INT8_IS_FAST:
-            log.warning("This processor lacks AVX-512 VNNI, so products run in float, which is slower.")
+        elif job.quant.active and not IS_FAST:
+            log.warning("This processor lacks AVX2, so products run in float, which is slower.")
     elif samples and not devices.trains_in_bf16(device):
         log.warning("This GPU has no bf16, so training runs in float32, which is slower.")
     passes = _accumulation_steps(job, objective, device) if samples else 1
     if samples and (job.run.compile or (job.run.compile is None and defaults.repays_compiling(model, samples))):
         log.warning("Compiling the blocks, so the first step is slow.")
-        compile(model)
+        compile(model, exact_gradients=job.run.exact_gradients)
     elif samples and job.run.compile is None:
         log.warning("Running eagerly: the run is too short to repay compiling.")
     scaler = None

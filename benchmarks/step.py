@@ -21,7 +21,7 @@ from lowvit.quant.blocks import blocks_of
 from lowvit.training.constraints import ConstraintOptions, Constraints
 
 VARIANTS = (
-    "float float-compiled lowvit lowvit-reg lowvit-token lowvit-eager "
+    "float float-compiled lowvit lowvit-exact lowvit-reg lowvit-token lowvit-eager "
     "brevitas brevitas-compiled torchao torchao-compiled"
 )
 DEVICE = devices.current()
@@ -46,8 +46,8 @@ class Variant:
             lowvit.quantize(model, 4, 4, calibration=images[:4], calib="ranges", input_steps=steps)
         elif family != "float":
             {"brevitas": with_brevitas, "torchao": with_torchao}[family](model, 4, images[:4]).to(DEVICE)
-        if name in ("lowvit", "lowvit-reg", "lowvit-token"):
-            lowvit.compile(model)
+        if family == "lowvit" and name != "lowvit-eager":
+            lowvit.compile(model, exact_gradients=name == "lowvit-exact")
         elif name.endswith("-compiled"):
             for block in blocks:
                 block.compile(dynamic=False)  # with graph breaks allowed

@@ -25,9 +25,33 @@ def _gradients(model, x):
 
 def test_inductor_gives_the_eager_gradients():
     model = quantized(model=tiny(proj_drop_rate=0.1), offsets="all", input_steps="token").train()
-    compiled = lowvit.compile(copy.deepcopy(model))
+    compiled = lowvit.compile(copy.deepcopy(model), exact_gradients=True)
     assert compiled.state_dict().keys() == model.state_dict().keys()
     torch.testing.assert_close(_gradients(compiled, images(4)), _gradients(model, images(4)), atol=2e-3, rtol=1e-3)
+
+
+def _saved_bytes(block, x):
+    sizes = {}
+
+    def note(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        block(x)
+    return sum(sizes.values())
+
+
+@pytest.mark.skipif(not integer_products.IS_FAST, reason="this processor has no fast integer products")
+def test_inductor_rounds_gradients_a_little_and_saves_less_than_float():
+    model = quantized(model=tiny(embed_dim=64, drop_path_rate=0.5)).train()
+    rounding, x = lowvit.compile(copy.deepcopy(model)), torch.randn(64, 17, 64, requires_grad=True)
+    compiling._unify_drop_paths(list(model.blocks), x.device)
+    found, exact = (_gradients(each.blocks[1], x) for each in (rounding, model))
+    assert all(map(torch.equal, found, _gradients(rounding.blocks[1], x))), "the first step's check drew numbers"
+    errors = [(a - b).norm() / b.norm() for a, b in zip(found, exact, strict=True) if b.numel() > 1000]
+    assert len(errors) == 4 and all(0.001 < error < 0.05 for error in errors)
+    assert _saved_bytes(rounding.blocks[1], x) < 0.6 * _saved_bytes(tiny(embed_dim=64).train().blocks[1], x)
 
 
 def test_the_quick_gelu_is_as_exact_as_float32():
@@ -67,7 +91,7 @@ def test_blocks_share_one_graph_whatever_their_drop_path(counter):
 def test_a_short_batch_is_not_compiled_again(counter):
     counter.backend = "eager"
     model = quantized().train()
-    compiled = lowvit.compile(copy.deepcopy(model))
+    compiled = lowvit.compile(copy.deepcopy(model), exact_gradients=True)
     compiled(images(4))
     torch.testing.assert_close(_gradients(compiled, images(3)), _gradients(model, images(3)), atol=2e-3, rtol=1e-3)
     assert counter.frame_count == 1
@@ -172,7 +196,7 @@ def test_the_check_leaves_no_trace(fault):
 
 def test_a_compiled_model_still_takes_checkpointing_ddp_and_export(counter, tmp_path):
     model = quantized(model=tiny(embed_dim=320)).train()  # large enough for DDP to cut its graph
-    compiled, expected = lowvit.compile(copy.deepcopy(model)), _gradients(model, images(4))
+    compiled, expected = lowvit.compile(copy.deepcopy(model), exact_gradients=True), _gradients(model, images(4))
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         wrapped = torch.nn.parallel.DistributedDataParallel(compiled)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lowvit.quant import functional as fn
 from lowvit.quant import integer_products
-from lowvit.quant.integer_linear import IntegerLinear
+from lowvit.quant.integer_linear import IntegerLinear, _through_half
 from lowvit.quant.integer_products import product, suits
 
 KINDS = "plain", "offset", "token"
@@ -73,6 +73,12 @@ def test_rounded_gradients_are_near_the_exact_ones_and_have_no_bias(each_product
         assert wanted.shape[-1] < 20 or spread < 0.03 * wanted.norm()
     assert not torch.equal(draws[0][0], draws[1][0])
     assert torch.equal(draws[0][1], draws[1][1]) == (bits[0] > 6)
+
+
+def test_sums_kept_in_half_precision_are_exact_when_small_and_never_overflow():
+    small, largest = torch.arange(-2048.0, 2049), torch.tensor([60_000 * 128.0 * 128])
+    assert torch.equal(_through_half(small), small)
+    torch.testing.assert_close(_through_half(largest), largest, rtol=2**-11, atol=0)
 
 
 @pytest.mark.parametrize("options", [{"offsets": "all"}, {"input_steps": "token"}])

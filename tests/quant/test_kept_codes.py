@@ -6,6 +6,7 @@ import torch
 from helpers import images, quantized
 
 import lowvit
+from lowvit.quant import functional as fn
 from lowvit.quant.integer_weight import IntegerWeight
 from lowvit.quant.quantizer import WeightQuantizer
 
@@ -34,6 +35,19 @@ def test_evaluation_quantizes_each_weight_once(options, monkeypatch):
         monkeypatch.delattr(WeightQuantizer, "codes")
         monkeypatch.setattr(WeightQuantizer, "grid", None)
         torch.testing.assert_close(model(images(3)), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"input_steps": "token"}, {"softmax": "plain", "abits": 8}])
+@pytest.mark.parametrize("piece", [1, 1500])
+def test_evaluation_in_pieces_gives_the_same(monkeypatch, options, piece):
+    model = quantized(**options).eval()
+    attention, (q, k, v) = model.blocks[0].attn.sdpa, torch.randn(3, 5, 2, 17, 8)
+    masks = torch.rand(17, 17) > 0.3, torch.randn(1, 2, 17, 17), torch.randn(5, 1, 1, 17)
+    calls = [lambda: model(images(5)), *(lambda mask=mask: attention(q, k, v, mask) for mask in masks)]
+    expected = [call() for call in calls]
+    monkeypatch.setattr(fn, "PIECE", piece)
+    with torch.no_grad():
+        torch.testing.assert_close([call() for call in calls], expected)
 
 
 @pytest.mark.parametrize("change", CHANGES)

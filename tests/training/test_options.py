@@ -166,3 +166,13 @@ def test_calibration_follows_its_options(train, model_file, spy):
     assert same({key: kept[key] for key in weights(model_file)}, weights(model_file)) and len(calibrations[0][1]) == 8
     train(W4, "--epochs 0 --calib thorough --calib-steps 9")
     assert [call[6] for call in tunings] == [2 * 9]
+
+
+def test_exact_gradients_reach_the_compiler_and_need_it(train, monkeypatch):
+    asked = []
+    monkeypatch.setattr("lowvit.training.train.compile", lambda model, exact_gradients: asked.append(exact_gradients))
+    train(QUICK, "--compile")
+    train(QUICK, "--compile --exact-gradients", out="exact")
+    assert asked == [False, True]
+    with pytest.raises(lowvit.LowvitError, match="does nothing with --no-compile"):
+        train(QUICK, "--no-compile --exact-gradients", out="eager")

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from lowvit.errors import LowvitError
+from lowvit.quant import torch_private
 from lowvit.quant.extending import extend
-from lowvit.quant.layers import Quantized
+from lowvit.quant.functional import pieces
+from lowvit.quant.layers import Quantized, is_plain
 from lowvit.quant.quantizer import Quantizer
-from lowvit.quant.torch_private import masked_softmax
 
 CHILD = "sdpa"  # the name under which an attention module holds its QAttention
 MATMULS = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.bmm)
@@ -45,9 +47,25 @@ class QAttention(Quantized):
         return self.attend(query, key, value, attn_mask, scale or query.shape[-1] ** -0.5, dropout_p)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
+        if not self._works_in_pieces(q, k, v):
+            return self._attend(q, k, v, mask, scale, dropout)
+        output = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]).transpose(-2, -3)
+        for rows in pieces(q.new_empty(()).expand(*q.shape[:-1], k.shape[-2])):
+            own = mask[rows] if mask is not None and mask.ndim == q.ndim and len(mask) > 1 else mask
+            output[rows] = self._attend(q[rows], k[rows], v[rows], own, scale, dropout)
+        return output
+
+    def _works_in_pieces(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """Evaluation on the CPU takes a few images at a time, so that their logits stay in the cache."""
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or not is_plain(q):
+            return False
+        is_batch = q.ndim == k.ndim == v.ndim > 3 and len(q) == len(k) == len(v)
+        return is_batch and not any(map(torch_private.is_hooked, self.children()))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
         q, k, (v, mean) = self.quantized("q", q), self.quantized("k", k), self._values(v)
         keys = k.expand(*q.shape[:-2], -1, -1).flatten(0, -3)
-        logits = _Logits.apply((q * scale).flatten(0, -3), keys).unflatten(0, q.shape[:-2])
+        logits = _logits((q * scale).flatten(0, -3), keys).unflatten(0, q.shape[:-2])
         if mask is not None:
             logits = logits + mask
         output = self._average(logits, v, mask is not None, dropout)
@@ -62,7 +80,7 @@ class QAttention(Quantized):
 
     def _average(self, logits: Tensor, v: Tensor, is_masked: bool, dropout: float) -> Tensor:
         if not self.plan.peak:
-            weights = masked_softmax(logits) if is_masked else logits.softmax(-1)
+            weights = torch_private.masked_softmax(logits) if is_masked else logits.softmax(-1)
             return F.dropout(self.quantized("softmax", weights), dropout, bool(dropout)).to(v.dtype) @ v
         # Before it is normalised, each row peaks at 1 however flat it is. The division follows the product.
         # The two clamps give zeros, as SDPA does, for a query whose keys are all hidden.
@@ -106,6 +124,13 @@ class _Logits(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         q, k = ctx.saved_tensors
         return grad @ k.to(grad.dtype), grad.mT @ q.to(grad.dtype)
+
+
+def _logits(q: Tensor, k: Tensor) -> Tensor:
+    """Compiled for the CPU, the backward pass makes them again, which is as fast as to read them from memory."""
+    if torch.compiler.is_compiling() and is_plain(q):
+        return checkpoint(_Logits.apply, q, k, use_reentrant=False)
+    return _Logits.apply(q, k)
 
 
 def is_batched_matmul(func: Callable, args: tuple) -> bool:

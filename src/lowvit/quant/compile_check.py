@@ -23,7 +23,7 @@ from lowvit.quant.running import output_tensor
 
 _ATTEMPTS = 8
 # The nudge, and the difference that is always allowed, both as shares.
-_FLOAT32, _HALF = (1e-5, 0.02), (2**-9, 0.1)
+_FLOAT32, _ROUNDED, _HALF = (1e-5, 0.02), (2**-12, 0.1), (2**-9, 0.1)
 _ADVICE = "Train without compiling: add --resume auto --no-compile, or leave out lowvit.compile."
 
 
@@ -31,15 +31,16 @@ def _results(call: Callable, block: nn.Module, x: Tensor, nudge: float, seed: in
     """The output for a nudged ``x``, and the gradients along a random direction."""
     draw = partial(torch.randn, device=x.device, generator=torch.Generator(x.device).manual_seed(seed))
     leaf = (x.detach() * (1 + nudge * draw(x.shape))).requires_grad_(x.requires_grad)
-    with torch.random.fork_rng([x.device] if x.is_cuda else []):  # each call gets the same dropout
+    # Each call gets the same dropout. A backward pass that rounds also draws numbers.
+    with torch.random.fork_rng([x.device] if x.is_cuda else []):
         output = output_tensor(call(torch.empty_like(x).copy_(leaf)))
-    found = {"the output": output.detach().float()}
-    inputs = {name: t for name, t in [("the input", leaf), *block.named_parameters()] if t.requires_grad}
-    if inputs:
-        direction = draw(output.shape, dtype=output.dtype)
-        with torch.autocast(x.device.type, enabled=False):
-            grads = torch.autograd.grad(output, list(inputs.values()), direction, materialize_grads=True)
-        found |= {f"the gradient of {name}": grad.float() for name, grad in zip(inputs, grads, strict=True)}
+        found = {"the output": output.detach().float()}
+        inputs = {name: t for name, t in [("the input", leaf), *block.named_parameters()] if t.requires_grad}
+        if inputs:
+            direction = draw(output.shape, dtype=output.dtype)
+            with torch.autocast(x.device.type, enabled=False):
+                grads = torch.autograd.grad(output, list(inputs.values()), direction, materialize_grads=True)
+            found |= {f"the gradient of {name}": grad.float() for name, grad in zip(inputs, grads, strict=True)}
     return found
 
 
@@ -47,7 +48,7 @@ def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable
     """The names of the results in which two ways to call ``block`` differ by more than rounding explains."""
     is_half = torch.is_autocast_enabled(x.device.type) or x.dtype.itemsize < 4
     rounds = any(layer.rounds_gradients and layer.multiplies_integers for layer, _ in quantized_weights(block).values())
-    nudge, share = _HALF if is_half or (rounds and x.is_cpu) else _FLOAT32
+    nudge, share = _HALF if is_half else _ROUNDED if rounds and x.is_cpu else _FLOAT32
     suspects: list[str] = []
     for seed in range(_ATTEMPTS):
         found, expected = (_results(call, block, x, nudge, seed) for call in (compiled, eager))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 LEAST_RANGE = 1e-4  # of a token, so that a constant one has a step too
+PIECE = 2**21  # values that stay in a CPU's last cache
 
 
 class Grid(NamedTuple):
@@ -81,6 +82,12 @@ def binarize(weight: Tensor, step: Tensor) -> Tensor:
 def reusing(keyword: str, spent: Tensor) -> dict[str, Any]:
     """Has an operator write over a tensor that is still in the cache. Inductor plans its own memory."""
     return {} if torch.compiler.is_compiling() else {keyword: spent}
+
+
+def pieces(x: Tensor) -> list[slice]:
+    """Runs of ``x``'s first axis that fit in a CPU's cache."""
+    length = max(PIECE * len(x) // max(x.numel(), 1), 1)
+    return [slice(start, start + length) for start in range(0, len(x), length)]
 
 
 def _unshared(result: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from lowvit.quant.functional import Grid
 from lowvit.quant.integer_products import Bounds, product
 
 _TOP = 127  # the largest code of a gradient
+_LARGEST_TERM = 2**14  # of a product of int8 matrices
 
 
 class WeightCodes(NamedTuple):
@@ -26,19 +27,48 @@ class WeightCodes(NamedTuple):
         return self.columns.float().mul_(self.step).t()
 
 
+def _int8_codes(x: Tensor, grid: Grid, less: int) -> Tensor:
+    """Eagerly, a few rows at a time, so that the floats between the passes stay in the cache."""
+    if torch.compiler.is_compiling():
+        return (fn.to_codes(x, grid) - less).to(torch.int8)
+    codes = torch.empty_like(x, dtype=torch.int8)
+    for rows in fn.pieces(x):
+        own = grid
+        if grid.step.ndim > 1:
+            own = grid._replace(step=grid.step[rows], offset=None if grid.offset is None else grid.offset[rows])
+        found = fn.to_codes(x[rows], own)
+        codes[rows] = found.sub_(less) if less else found
+    return codes
+
+
 def _input_codes(x: Tensor, grid: Grid) -> tuple[Tensor, Tensor | None, float]:
     """int8 codes, the value of the code 0, and the lowest code."""
-    codes = fn.to_codes(x, grid)
     if grid.hi <= 127:
-        return codes.to(torch.int8), grid.offset, grid.lo
+        return _int8_codes(x, grid, 0), grid.offset, grid.lo
     origin = 128 * grid.step if grid.offset is None else 128 * grid.step + grid.offset
-    return codes.sub_(128).to(torch.int8), origin, -128
+    return _int8_codes(x, grid, 128), origin, -128
+
+
+def _through_half(sums: Tensor) -> Tensor:
+    """Lets a compiled block keep its widest tensor in float16, which is exact for sums up to 2048.
+
+    The factor is a tensor because torch would remove a plain cast there and back.
+    """
+    return (sums / _LARGEST_TERM).half() * sums.new_full((1,), _LARGEST_TERM)
 
 
 def _output(
-    codes: Tensor, origin: Tensor | None, lowest: float, step: Tensor, weight: WeightCodes, bias: Tensor | None
+    codes: Tensor,
+    origin: Tensor | None,
+    lowest: float,
+    step: Tensor,
+    weight: WeightCodes,
+    bias: Tensor | None,
+    rounds: bool,
 ) -> Tensor:
     sums = product(codes, lowest, weight.columns)
+    if rounds and weight.columns.shape[1] > weight.columns.shape[0]:
+        sums = _through_half(sums)
     shift = torch.zeros_like(weight.step) if bias is None else bias
     if step.ndim > 1:
         y = torch.addcmul(shift, sums.mul_(step), weight.step, **fn.reusing("out", sums))
@@ -49,7 +79,7 @@ def _output(
 
 def evaluate(x: Tensor, grid: Grid, weight: WeightCodes, bias: Tensor | None) -> Tensor:
     """What ``IntegerLinear`` gives, without gradients."""
-    return _output(*_input_codes(x, grid), grid.step, weight, bias)
+    return _output(*_input_codes(x, grid), grid.step, weight, bias, False)
 
 
 @torch.library.custom_op("lowvit::column_sizes", mutates_args=())
@@ -88,7 +118,9 @@ def _rounded_weight_product(grad: Tensor, x_codes: Tensor, lowest: float) -> Ten
     return (product(x_codes.t(), lowest, codes) * step).t()
 
 
-def _value_gradient(grad: Tensor, bias_grad: Tensor, x_codes: Tensor, origin: Tensor | None, grid: Grid, rounds: bool):
+def _value_gradient(
+    grad: Tensor, bias_grad: Tensor, x_codes: Tensor, origin: Tensor | None, grid: Grid, rounds: bool
+) -> Tensor:
     """The gradient of the quantized weights. The input's step and origin are applied where the tensor is smaller."""
     by_token, span = grid.step.ndim > 1, grid.hi - grid.lo
     scaled = grad * grid.step if by_token else grad
@@ -125,7 +157,7 @@ class IntegerLinear(torch.autograd.Function):
         ctx.save_for_backward(x, x_step, x_offset, origin, x_codes, weight, w_step)
         ctx.bounds, ctx.has_bias, ctx.rounds = (x_bounds, w_bounds), bias is not None, rounds
         codes = WeightCodes.of(fn.to_codes(weight, Grid(w_step, None, *w_bounds)), w_step)
-        return _output(x_codes, origin, lowest, x_step, codes, bias)
+        return _output(x_codes, origin, lowest, x_step, codes, bias, rounds)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -141,5 +173,5 @@ class IntegerLinear(torch.autograd.Function):
             unmasked = grad @ w_codes.mul_(w_step)
         passed, step_grad, offset_grad = fn.gradients(unmasked, x, x_grid)
         x_grad = unmasked if x_step.ndim > 1 else passed  # as in Quantizer.forward
-        bias_grad = bias_grad if ctx.has_bias else None
-        return x_grad, step_grad, offset_grad, None, weight_grad, w_step_grad, None, bias_grad, None
+        own_bias_grad = bias_grad if ctx.has_bias else None
+        return x_grad, step_grad, offset_grad, None, weight_grad, w_step_grad, None, own_bias_grad, None

@@ -60,7 +60,7 @@ class Quantized(nn.Module):
         return x if quantizer is None else quantizer(x)
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
     """Whether this is float32 on the CPU, and not being recorded for another machine."""
     is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not is_recorded
@@ -109,7 +109,7 @@ class Weighted(Quantized):
 
     def _kept_codes(self, x: Tensor) -> WeightCodes | None:
         """In evaluation on the CPU, the weight's codes, which are found again only after a change."""
-        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or not _is_plain(x):
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or not is_plain(x):
             restore_floats(self)
             return None
         if (quantizer := self.weight_quantizer) is None or not quantizer.enabled:
@@ -131,7 +131,7 @@ class Weighted(Quantized):
     def _linear(self, x: Tensor) -> Tensor:
         """``x`` times the weight's rows, on integer codes where that is faster."""
         xq, wq, kept = self.input_quantizer, self.weight_quantizer, self._kept_codes(x)
-        if not (_is_plain(x) and xq and wq and self.multiplies_integers):
+        if not (is_plain(x) and xq and wq and self.multiplies_integers):
             weight = kept.values() if kept else self.quantized("weight", self.weight.flatten(1))
             return F.linear(self.quantized("input", x), weight, self.bias)
         tokens = x.reshape(-1, x.shape[-1])

@@ -50,6 +50,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether something, such as calibration, watches its calls."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def masked_softmax(logits: Tensor) -> Tensor:
     """The softmax of SDPA's own reference, which gives zeros for a row that is all -inf."""
     return torch._safe_softmax(logits, -1)

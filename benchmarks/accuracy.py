@@ -68,6 +68,9 @@ for task, (whole, part, bits, seeds, rates) in CONTESTS.items():
     for tool, widths in ("lowvit", f"--wbits {bits} --abits {bits}"), ("brevitas", f"--bits {bits}"):
         ROWS |= {f"search-{task}-{tool}-{lr}": (f"{part} {widths} --lr {lr}", 1) for lr in rates[tool].split()}
         ROWS[f"{task}-{tool}"] = f"{whole} {widths}", seeds
+for name, flags in {"rounded": "--compile", "exact": "--compile --exact-gradients"}.items():
+    ROWS[f"gradients-small-{name}"] = f"{SMALL} {W2A2} {flags}", 3
+    ROWS[f"gradients-dinov2-{name}"] = f"{DINO} {W4A4} {flags}", 2
 ROWS |= {
     f"ablate-train-{name}": (f"{SMALL_SLICE} {W2A2} --lr 5.8e-4 {flags}", 1)
     for name, flags in TRAINING_ABLATIONS.items()

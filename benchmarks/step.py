@@ -21,7 +21,7 @@ from lowvit.quant.blocks import blocks_of
 from lowvit.training.constraints import ConstraintOptions, Constraints
 
 VARIANTS = (
-    "float float-compiled lowvit lowvit-exact lowvit-reg lowvit-token lowvit-eager "
+    "float float-compiled float-bf16 lowvit lowvit-exact lowvit-reg lowvit-token lowvit-eager "
     "brevitas brevitas-compiled torchao torchao-compiled"
 )
 DEVICE = devices.current()
@@ -56,7 +56,7 @@ class Variant:
         self.constraints = Constraints(model, ConstraintOptions(reg=True), steps=1) if name == "lowvit-reg" else None
 
     def loss(self):
-        with devices.mixed_precision(DEVICE):
+        with torch.autocast(DEVICE.type, torch.bfloat16) if "bf16" in self.name else devices.mixed_precision(DEVICE):
             return torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
 
     def step(self):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.quant import compiling, integer_products, quick_gelu
+from lowvit.quant import compiling, integer_products, quick_gelu, torch_private
 from lowvit.quant.blocks import blocks_of
 from lowvit.quant.compile_check import differences
 
@@ -119,6 +119,7 @@ def test_blocks_of_transformers_compile_whole_or_say_so(tmp_path, train, name, m
 )
 def test_each_block_is_one_graph_with_the_eager_gradients(counter, monkeypatch, shallow_sret, model, options):
     monkeypatch.setattr(integer_products, "IS_FAST", False)  # as on a GPU
+    monkeypatch.setattr(torch_private, "HAS_BF16", False)
     model = quantized(model=tiny(**model), **options).train()
     x, compiled = images(2, model.card.preprocessing.size[0]), lowvit.compile(copy.deepcopy(model))
     for index, block in enumerate(blocks_of(compiled).values()):

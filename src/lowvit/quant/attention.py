@@ -27,6 +27,10 @@ class QAttention(Quantized):
     OPERANDS = ("q", "k", "v", "softmax")
     softmax_quantizer: Quantizer
 
+    @property
+    def gains_by_rounding(self) -> bool:
+        return torch_private.HAS_BF16
+
     def forward(
         self,
         query: Tensor,  # (..., heads, tokens, features)
@@ -65,13 +69,26 @@ class QAttention(Quantized):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
         q, k, (v, mean) = self.quantized("q", q), self.quantized("k", k), self._values(v)
         keys = k.expand(*q.shape[:-2], -1, -1).flatten(0, -3)
-        logits = _logits((q * scale).flatten(0, -3), keys).unflatten(0, q.shape[:-2])
+        logits = self._logits((q * scale).flatten(0, -3), keys).unflatten(0, q.shape[:-2])
         if mask is not None:
             logits = logits + mask
         output = self._average(logits, v, mask is not None, dropout)
         if mean is None:
             return output
         return output + (mean if mask is None else mean * (mask.amax(-1, keepdim=True) > -torch.inf))
+
+    def _rounds(self, x: Tensor) -> bool:
+        is_compiled_training = torch.compiler.is_compiling() and torch.is_grad_enabled()
+        return self.rounds_gradients and self.gains_by_rounding and is_compiled_training and is_plain(x)
+
+    def _logits(self, q: Tensor, k: Tensor) -> Tensor:
+        """Compiled for the CPU, the backward pass makes them again, which is as fast as to read them from memory."""
+        if torch.compiler.is_compiling() and is_plain(q):
+            return checkpoint(_Logits.apply, q, k, self._rounds(q), use_reentrant=False)
+        return _Logits.apply(q, k, False)
+
+    def _weighted(self, weights: Tensor, v: Tensor) -> Tensor:
+        return (weights.bfloat16() @ v.bfloat16()).float() if self._rounds(v) else weights.to(v.dtype) @ v
 
     def _values(self, v: Tensor) -> tuple[Tensor, Tensor | None]:
         """Quantized, and the mean that was taken off them. The many weights that round to 0 then fetch that mean."""
@@ -81,7 +98,7 @@ class QAttention(Quantized):
     def _average(self, logits: Tensor, v: Tensor, is_masked: bool, dropout: float) -> Tensor:
         if not self.plan.peak:
             weights = torch_private.masked_softmax(logits) if is_masked else logits.softmax(-1)
-            return F.dropout(self.quantized("softmax", weights), dropout, bool(dropout)).to(v.dtype) @ v
+            return self._weighted(F.dropout(self.quantized("softmax", weights), dropout, bool(dropout)), v)
         # Before it is normalised, each row peaks at 1 however flat it is. The division follows the product.
         # The two clamps give zeros, as SDPA does, for a query whose keys are all hidden.
         weights = (
@@ -89,7 +106,7 @@ class QAttention(Quantized):
         ).exp_()
         # The peak sits at the top of the range, so stopping its gradient would silence the entry that matters most.
         quantized = self.softmax_quantizer(weights, stops_clipped=False)
-        output = F.dropout(quantized, dropout, bool(dropout)).to(v.dtype) @ v
+        output = self._weighted(F.dropout(quantized, dropout, bool(dropout)), v)
         return (output / weights.sum(-1, keepdim=True).clamp_min(0.5)).to(v.dtype)
 
 
@@ -106,9 +123,9 @@ class QWrittenAttention(QAttention):
         v, mean = self._values(v)
         if self.plan.peak:
             peak = weights.detach().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
-            output = (self.softmax_quantizer(weights / peak, stops_clipped=False).to(v.dtype) @ v) * peak
+            output = self._weighted(self.softmax_quantizer(weights / peak, stops_clipped=False), v) * peak
         else:
-            output = self.quantized("softmax", weights).to(v.dtype) @ v
+            output = self._weighted(self.quantized("softmax", weights), v)
         return (output if mean is None else output + weights.sum(-1, keepdim=True) * mean).to(v.dtype)
 
 
@@ -116,21 +133,16 @@ class _Logits(torch.autograd.Function):
     """``q @ k.mT`` for (batch, tokens, features). Autograd would transpose the gradient of k, which is slow to read."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, rounds: bool) -> Tensor:
         ctx.save_for_backward(q, k)
-        return q @ k.mT
+        ctx.rounds = rounds
+        return q @ k.mT  # never rounded, since the softmax magnifies their errors
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         q, k = ctx.saved_tensors
-        return grad @ k.to(grad.dtype), grad.mT @ q.to(grad.dtype)
-
-
-def _logits(q: Tensor, k: Tensor) -> Tensor:
-    """Compiled for the CPU, the backward pass makes them again, which is as fast as to read them from memory."""
-    if torch.compiler.is_compiling() and is_plain(q):
-        return checkpoint(_Logits.apply, q, k, use_reentrant=False)
-    return _Logits.apply(q, k)
+        grad = grad.bfloat16() if ctx.rounds else grad
+        return (grad @ k.to(grad.dtype)).to(q.dtype), (grad.mT @ q.to(grad.dtype)).to(k.dtype), None
 
 
 def is_batched_matmul(func: Callable, args: tuple) -> bool:

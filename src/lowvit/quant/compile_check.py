@@ -18,7 +18,7 @@ from lowvit import signals
 from lowvit.console import log
 from lowvit.errors import LowvitError, first_line, some
 from lowvit.quant import torch_private
-from lowvit.quant.layers import quantized_weights
+from lowvit.quant.layers import quantized_layers
 from lowvit.quant.running import output_tensor
 
 _ATTEMPTS = 8
@@ -47,7 +47,7 @@ def _results(call: Callable, block: nn.Module, x: Tensor, nudge: float, seed: in
 def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable) -> list[str]:
     """The names of the results in which two ways to call ``block`` differ by more than rounding explains."""
     is_half = torch.is_autocast_enabled(x.device.type) or x.dtype.itemsize < 4
-    rounds = any(layer.rounds_gradients and layer.multiplies_integers for layer, _ in quantized_weights(block).values())
+    rounds = any(layer.rounds_gradients and layer.gains_by_rounding for layer in quantized_layers(block).values())
     nudge, share = _HALF if is_half else _ROUNDED if rounds and x.is_cpu else _FLOAT32
     suspects: list[str] = []
     for seed in range(_ATTEMPTS):

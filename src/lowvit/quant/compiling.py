@@ -16,7 +16,7 @@ from lowvit.devices import keep_freed_memory
 from lowvit.quant import torch_private
 from lowvit.quant.blocks import blocks_of
 from lowvit.quant.compile_check import Checked, Verdicts
-from lowvit.quant.layers import quantized_weights
+from lowvit.quant.layers import quantized_layers
 from lowvit.quant.quick_gelu import quick_gelu
 
 
@@ -92,7 +92,7 @@ def obstacle(device: torch.device) -> str | None:
 def compile(model: nn.Module, *, exact_gradients: bool = False) -> nn.Module:
     """Compile the blocks of ``model`` in place and return it. Its class, keys and parameters stay the same.
 
-    On the CPU, backward products round their gradients to int8 without bias, unless ``exact_gradients``.
+    On the CPU, backward products round their gradients to int8 or bf16 without bias, unless ``exact_gradients``.
     The first training step compares each graph with eager mode, and raises ``LowvitError`` if they differ.
     """
     device, blocks = next(model.parameters()).device, blocks_of(model)
@@ -105,7 +105,7 @@ def compile(model: nn.Module, *, exact_gradients: bool = False) -> nn.Module:
     _unify_drop_paths(list(blocks.values()), device)
     verdicts = Verdicts()
     for name, block in blocks.items():
-        for layer, _ in quantized_weights(block).values():
+        for layer in quantized_layers(block).values():
             layer.rounds_gradients = not exact_gradients
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
         torch_private.wrap_compiled(block, partial(_guarded, name, block, verdicts))

@@ -45,6 +45,13 @@ class Quantized(nn.Module):
 
     OPERANDS: tuple[str, ...]
     plan: LayerPlan
+    rounds_gradients = False
+    """Whether compiled training on the CPU may round gradients: to int8 in a layer, and to bf16 in an attention."""
+
+    @property
+    def gains_by_rounding(self) -> bool:
+        """Whether this machine's CPU has a faster product for rounded gradients."""
+        raise NotImplementedError
 
     def attach(self, plan: LayerPlan, device: torch.device) -> None:
         self.plan = plan
@@ -82,8 +89,6 @@ class Weighted(Quantized):
     input_quantizer: Quantizer | None
     weight_quantizer: WeightQuantizer | None
     input_mixer: Mixer | None
-    rounds_gradients = False
-    """Whether compiled backward products run on int8."""
     _kept: tuple[tuple, Tensor, WeightCodes] | None = None
 
     def attach(self, plan: LayerPlan, device: torch.device) -> None:
@@ -106,6 +111,8 @@ class Weighted(Quantized):
         pair = self.input_quantizer, self.weight_quantizer
         ranges = [bounds(q.spec.bits, q.spec.signed) for q in pair if q is not None and q.uniform]
         return len(ranges) == 2 and integer_products.suits(*ranges)
+
+    gains_by_rounding = multiplies_integers
 
     def _kept_codes(self, x: Tensor) -> WeightCodes | None:
         """In evaluation on the CPU, the weight's codes, which are found again only after a change."""

@@ -16,6 +16,7 @@ import lowvit
 from lowvit import LowvitError
 from lowvit.export.onnx.builder import Builder, may_saturate
 from lowvit.export.onnx.check import INTEGER_KERNELS, optimised_operators
+from lowvit.export.onnx.qkv import JointQkv
 from lowvit.export.onnx.writing import oldest_runtimes
 from lowvit.export.packed import pack, unpack
 
@@ -146,6 +147,23 @@ def test_q_k_and_v_are_quantized_in_one_pass_and_nothing_is_spare(tmp_path, trac
     operators = Counter(node.op_type for node in graph.node)
     assert (operators["QuantizeLinear"], operators["Div"]) == (2 + 2 * 6, 2)
     assert {tensor.name for tensor in graph.initializer} <= {name for node in graph.node for name in node.input}
+
+
+@pytest.mark.parametrize(("offsets", "passes"), [("auto", 6), ("all", 8)])
+def test_the_mean_of_v_leaves_them_in_one_pass_unless_they_have_offsets(tmp_path, traced_once, offsets, passes):
+    model = quantized(mix=True, offsets=offsets)
+    assert model.blocks[0].attn.sdpa.plan.centred
+    lowvit.export_onnx(model, tmp_path / "m.onnx")  # which checks the mean and the codes
+    operators = Counter(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node)
+    assert operators["QuantizeLinear"] == 2 + 2 * passes
+
+
+def test_q_k_and_v_that_round_the_other_way_pass_the_check(tmp_path, traced_once, monkeypatch):
+    quantize = JointQkv.quantize
+    monkeypatch.setattr(JointQkv, "quantize", lambda joint, g, x: quantize(joint, g, g("Add", x, np.float32(0.02))))
+    model = quantized()
+    lowvit.export_onnx(model, tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx").exists()
 
 
 def test_full_range_products_avoid_the_kernel_that_saturates(tmp_path, traced_once):

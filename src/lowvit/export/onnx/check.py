@@ -7,7 +7,6 @@ So the model is run beside the graph, and takes over the graph's tensors before 
 import tempfile
 from collections import Counter, defaultdict, deque
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnxruntime as ort
@@ -107,8 +106,12 @@ class _Shadow:
     def before_centred_values(self, quantizer: nn.Module, args: tuple) -> Tensor:
         return self.adopt(args[0], self.use.transformed["v"], f"the centred v of {self.names[self.use.layer]}")
 
-    def after_softmax(self, quantizer: nn.Module, args: tuple, output: Any) -> Tensor:
-        return self.codes("softmax", args[0], exact=False)  # two softmax kernels differ in their last digits
+    def after_inexact(self, quantizer: nn.Module, args: tuple, output: Tensor) -> Tensor:
+        """Where the graph's last digits differ from the model's, a value between two codes may go either way."""
+        layer = self.use.layer
+        operand = next(operand for operand in layer.OPERANDS if layer.quantizer(operand) is quantizer)
+        is_exact = operand != "softmax" and self.use.codes[operand].is_exact
+        return output if is_exact else self.codes(operand, args[0], exact=False)
 
 
 @torch.no_grad()
@@ -116,13 +119,13 @@ def check_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) 
     """``values`` are the graph's checked tensors, from one run of it."""
     shadow = _Shadow(model, lowered, values)
     layers = list(shadow.waiting)  # without any that no output depends on
-    softmaxes = [q for layer in layers if (q := getattr(layer, "softmax_quantizer", None))]
+    operands = [q for layer in layers if isinstance(layer, QAttention) for q in layer.children()]
     centred = [use.layer.quantizer("v") for use in lowered.uses if "v" in use.transformed]
     with (
         hooked(layers, shadow.before, shadow.after),
         hooked([m for layer in layers if (m := getattr(layer, MIXER, None))], after=shadow.after_mixer),
         hooked({q for q in centred if q}, before=shadow.before_centred_values),
-        hooked(softmaxes, after=shadow.after_softmax),
+        hooked(operands, after=shadow.after_inexact),
     ):
         for name, output in outputs(model, values[INPUT]).items():
             shadow.adopt(output, name, f"the output {name}")

@@ -112,7 +112,8 @@ class IntegerLowering(Lowering):
             return _integer_weighted(g, layer, x, sides)
         steps, offsets = joint.by_column()
         in_steps = _integer_weighted(g, layer, x, sides, steps, offsets)
-        self.qkv_codes[joint.operands[0]] = joint.quantize(g, in_steps)
+        self.qkv_codes[joint.operands[0]], mean = joint.quantize(g, in_steps)
+        self.means |= {joint.operands[2]: mean} if mean else {}
         output = g("Mul", in_steps, steps)  # which as a rule only the check reads
         return output if offsets is None else g("Add", output, offsets)
 

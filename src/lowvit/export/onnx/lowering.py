@@ -75,6 +75,7 @@ class Lowering:
         self.skeleton, self.model, self.quantized = skeleton, model, quantized
         self.g = Builder(self.SHARES_CONSTANTS)
         self.uses: list[Use] = []
+        self.means: dict[str, str] = {}  # made ahead of their attention, by the name of its v
 
     def weighted(self, use: Use, layer: Weighted, sides: list[int]) -> str:
         """``sides`` are the height and width of a convolution's input."""
@@ -92,7 +93,7 @@ class Lowering:
         """The values to quantize, and the mean that was taken off them."""
         if not (self.quantized and use.layer.plan.centred):
             return values, None
-        mean = self.g("ReduceMean", values, [-2])
+        mean = self.means.pop(values, None) or self.g("ReduceMean", values, [-2])
         use.transformed["v"] = self.g("Sub", values, mean)
         return use.transformed["v"], mean
 

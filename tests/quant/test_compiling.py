@@ -2,6 +2,7 @@ import copy
 import sys
 
 import pytest
+import timm
 import torch
 from families import save_family
 from helpers import images, quantized, same, summary, tiny
@@ -86,6 +87,24 @@ def test_blocks_share_one_graph_whatever_their_drop_path(counter):
     for _ in range(2):
         model(images(4)).sum().backward()
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_shifted_and_plain_windows_share_one_graph_unless_a_hook_would_see_it(counter, is_hooked):
+    counter.backend, seen = "eager", []
+    shape = {"embed_dim": 16, "depths": (4,), "num_heads": (2,), "window_size": 4, "drop_path_rate": 0.0}
+    model = timm.create_model("swin_tiny_patch4_window7_224", img_size=(24, 40), **shape)  # with padded windows
+    x = torch.randn(2, 3, 24, 40)
+    lowvit.quantize(model, 8, 8, calibration=x, calib="ranges", rotate=False).train()
+    compiled = lowvit.compile(copy.deepcopy(model), exact_gradients=True)
+    for each in (compiled, model) if is_hooked else ():
+        each.layers[0].blocks[1].norm2.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()))
+    torch.testing.assert_close(_gradients(compiled, x), _gradients(model, x), atol=2e-3, rtol=1e-3)
+    assert [block.shift_size for block in compiled.layers[0].blocks] == [(0, 0), (2, 2)] * 2
+    if is_hooked:
+        torch.testing.assert_close(seen[-2], seen[-1])
+    else:
+        assert counter.frame_count == 1
 
 
 def test_a_short_batch_is_not_compiled_again(counter):

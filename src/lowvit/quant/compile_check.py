@@ -52,15 +52,15 @@ def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable
     suspects: list[str] = []
     for seed in range(_ATTEMPTS):
         found, expected = (_results(call, block, x, nudge, seed) for call in (compiled, eager))
-        nudged = _results(eager, block, x, 2 * nudge, seed)
         sizes = {name: tensor.norm() for name, tensor in expected.items()}
         least = 0.01 * torch.stack(list(sizes.values())).median()  # some gradients are zero but for rounding
-        allowed = {name: share * (sizes[name] + least) + 2 * (nudged[name] - expected[name]).norm() for name in sizes}
-        suspects = [
-            name
-            for name in suspects or sizes
-            if allowed[name].isfinite() and not (found[name] - expected[name]).norm() <= allowed[name]
-        ]
+        excess = {name: (found[name] - expected[name]).norm() - share * (sizes[name] + least) for name in sizes}
+        if suspects := [
+            name for name in suspects or sizes if (sizes[name] + least).isfinite() and not excess[name] <= 0
+        ]:
+            nudged = _results(eager, block, x, 2 * nudge, seed)
+            noise = {name: 2 * (nudged[name] - expected[name]).norm() for name in suspects}
+            suspects = [name for name in suspects if noise[name].isfinite() and not excess[name] <= noise[name]]
         if not suspects:
             break
     return suspects

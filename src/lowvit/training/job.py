@@ -64,7 +64,7 @@ class RunOptions:
     keep_every: int | None = None
     """Keep a snapshot of the model after this many epochs."""
     exact_gradients: bool = False
-    """Keep backward products in float32. By default, compiled blocks on a CPU round gradients to int8, without bias."""
+    """Keep backward products in float32. By default, compiled blocks on a CPU round gradients to int8 or bf16."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, fields="batch_size grad_accum_steps save_every log_every preview_every keep_every")

@@ -17,6 +17,7 @@ from lowvit import LowvitError
 from lowvit.quant import compiling, integer_products, quick_gelu, torch_private
 from lowvit.quant.blocks import blocks_of
 from lowvit.quant.compile_check import differences
+from lowvit.quant.mixing import Mixer, Mixing
 
 
 def _gradients(model, x):
@@ -105,6 +106,16 @@ def test_shifted_and_plain_windows_share_one_graph_unless_a_hook_would_see_it(co
         torch.testing.assert_close(seen[-2], seen[-1])
     else:
         assert counter.frame_count == 1
+
+
+def test_blocks_share_one_graph_whichever_inputs_are_scaled(counter):
+    counter.backend, model = "eager", quantized(model=tiny(depth=3)).train()
+    for layer in model.blocks[0].mlp.fc1, model.blocks[1].attn.proj:
+        layer.input_mixer = Mixer(Mixing(1, scaled=True), layer.weight)
+        layer.input_mixer.scale.uniform_(0.5, 2)
+    compiled = lowvit.compile(copy.deepcopy(model), exact_gradients=True)
+    torch.testing.assert_close(_gradients(compiled, images(4)), _gradients(model, images(4)), atol=2e-3, rtol=1e-3)
+    assert counter.frame_count == 1 and compiled.state_dict().keys() == model.state_dict().keys()
 
 
 def test_a_short_batch_is_not_compiled_again(counter):

@@ -18,7 +18,7 @@ from lowvit.quant.blocks import blocks_of
 from lowvit.quant.compile_check import Checked, Verdicts
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.quick_gelu import quick_gelu
-from lowvit.quant.shifted_windows import RolledOutside, sharing_blocks
+from lowvit.quant.sharing_graphs import Alike, Change, changes_for
 
 
 class _DropPath(nn.Module):
@@ -68,9 +68,9 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         return torch_private.inductor(graph, inputs)
 
 
-def _guarded(name: str, block: nn.Module, verdicts: Verdicts, rolls: bool, compiled: Callable) -> Callable:
-    if rolls:
-        return RolledOutside(block, partial(_guarded, name, block, verdicts, False, compiled))
+def _guarded(name: str, block: nn.Module, verdicts: Verdicts, changes: list[Change], compiled: Callable) -> Callable:
+    if changes:
+        return Alike(block, changes, partial(_guarded, name, block, verdicts, [], compiled))
     checked = Checked(name, block, compiled, verdicts)
     has_batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in block.modules())
     return checked if has_batch_norm else _Padded(block, checked)
@@ -106,10 +106,10 @@ def compile(model: nn.Module, *, exact_gradients: bool = False) -> nn.Module:
         return model
     torch_private.allow_graphs(64)
     _unify_drop_paths(list(blocks.values()), device)
-    verdicts, sharing = Verdicts(), sharing_blocks(blocks.values())
-    for name, block in blocks.items():
+    verdicts = Verdicts()
+    for (name, block), changes in zip(blocks.items(), changes_for(list(blocks.values())), strict=True):
         for layer in quantized_layers(block).values():
             layer.rounds_gradients = not exact_gradients
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
-        torch_private.wrap_compiled(block, partial(_guarded, name, block, verdicts, block in sharing))
+        torch_private.wrap_compiled(block, partial(_guarded, name, block, verdicts, changes))
     return model

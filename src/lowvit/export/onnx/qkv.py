@@ -51,7 +51,7 @@ class JointQkv:
         # As a product, because ONNX Runtime's ReduceMean is slow over a middle axis of one image.
         tokens = g("Shape", rows, start=1, end=2)
         shares = g("Expand", g("Reciprocal", g.to_float(tokens)), g("Concat", [1], tokens, axis=0))
-        means = g("Mul", g("MatMul", shares, rows), np.repeat(np.float32([0, 0, 1]), self.columns // 3))
+        means = g("Mul", g("MatMul", shares, rows), np.repeat(np.array([0, 0, 1], np.float32), self.columns // 3))
         of_v = g("Slice", g("Mul", means, self.by_column()[0]), [2 * self.columns // 3], [self.columns], [2])
         return g("Sub", rows, means), g("Reshape", of_v, [0, self.heads, 1, -1])
 

@@ -94,6 +94,7 @@ def test_blocks_share_one_graph_whatever_their_drop_path(counter):
 def test_shifted_and_plain_windows_share_one_graph_unless_a_hook_would_see_it(counter, is_hooked):
     counter.backend, seen = "eager", []
     shape = {"embed_dim": 16, "depths": (4,), "num_heads": (2,), "window_size": 4, "drop_path_rate": 0.0}
+    torch.manual_seed(0)
     model = timm.create_model("swin_tiny_patch4_window7_224", img_size=(24, 40), **shape)  # with padded windows
     x = torch.randn(2, 3, 24, 40)
     lowvit.quantize(model, 8, 8, calibration=x, calib="ranges", rotate=False).train()

@@ -69,7 +69,7 @@ class Quantized(nn.Module):
 
 def is_plain(x: Tensor) -> bool:
     """Whether this is float32 on the CPU, and not being recorded for another machine."""
-    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    is_recorded = torch_private.is_exporting() or torch.jit.is_tracing()
     return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not is_recorded
 
 

@@ -107,6 +107,11 @@ def eager_call(block: nn.Module) -> Callable:
     return block._call_impl
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, the public function also says yes under ``torch.compile``."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_forced_eager() -> bool:
     """The stance can be set in public, but not read."""
     return torch._dynamo.eval_frame._stance.stance == "force_eager"

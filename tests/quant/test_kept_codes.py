@@ -79,7 +79,13 @@ def _after_inference_mode(model, x):
     return model(x)
 
 
+def _compiled_after_a_reset(model, x):
+    torch.compiler.reset()
+    return USES["compile"](model, x)
+
+
 USES = {
+    "reset": _compiled_after_a_reset,
     "copy": lambda model, x: copy.deepcopy(model)(x),
     "pickle": lambda model, x: pickle.loads(pickle.dumps(model))(x),
     "cast": lambda model, x: model.double().float()(x),

@@ -18,7 +18,7 @@ _MOST_ON_CPU, _MOST_ON_GPU = 2**19, 2**24
 @lru_cache(maxsize=1024)
 def run_of_each(runs: tuple[int, ...], device: torch.device) -> Tensor:
     """For runs of these lengths, one after another, the run that each member is in."""
-    return torch.repeat_interleave(torch.tensor(runs)).to(device)
+    return torch.repeat_interleave(torch.tensor(runs)).to(device, non_blocking=True)
 
 
 class Stack:

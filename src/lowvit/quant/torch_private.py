@@ -88,8 +88,16 @@ def decompositions() -> dict[Any, Callable]:
 
 @cache
 def before_compiling(callback: Callable[[Any], None]) -> None:
-    """Have ``torch.compile`` call this before it traces anything."""
-    torch._dynamo.on_compile_start(callback)
+    """Have ``torch.compile`` call this before it traces anything, even after a ``torch.compiler.reset``."""
+    handler: Any = torch._dynamo.callback_handler
+    clear = handler.clear
+
+    def clear_others() -> None:
+        clear()
+        handler.register_start_callback(callback)
+
+    handler.clear = clear_others
+    handler.register_start_callback(callback)
 
 
 def allow_graphs(count: int) -> None:

@@ -16,7 +16,7 @@ import lowvit
 from lowvit import LowvitError
 from lowvit.quant import compiling, integer_products, quick_gelu, torch_private
 from lowvit.quant.blocks import blocks_of
-from lowvit.quant.compile_check import differences
+from lowvit.quant.compile_check import Checked, Verdicts, differences
 from lowvit.quant.mixing import Mixer, Mixing
 
 
@@ -117,6 +117,14 @@ def test_blocks_share_one_graph_whichever_inputs_are_scaled(counter):
     compiled = lowvit.compile(copy.deepcopy(model), exact_gradients=True)
     torch.testing.assert_close(_gradients(compiled, images(4)), _gradients(model, images(4)), atol=2e-3, rtol=1e-3)
     assert counter.frame_count == 1 and compiled.state_dict().keys() == model.state_dict().keys()
+
+
+def test_a_block_that_differs_only_in_its_shift_is_checked_too():
+    blocks = list(tiny(depth=3).blocks)
+    for block, shift in zip(blocks, (0, 3, 0), strict=True):
+        block.shift_size = shift
+    first, second, third = (Checked("block", block, block, Verdicts()).kind for block in blocks)
+    assert first == third != second
 
 
 def test_a_short_batch_is_not_compiled_again(counter):

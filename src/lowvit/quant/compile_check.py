@@ -79,7 +79,8 @@ class Checked:
 
     def __init__(self, name: str, block: nn.Module, compiled: Callable[..., Any], verdicts: Verdicts) -> None:
         self.name, self.block, self.compiled, self.verdicts = name, block, compiled, verdicts
-        self.kind = type(block), tuple((key, t.shape) for key, t in (*block.named_parameters(), *block.named_buffers()))
+        shapes = tuple((key, t.shape) for key, t in (*block.named_parameters(), *block.named_buffers()))
+        self.kind = type(block), shapes, str(getattr(block, "shift_size", ""))  # shifted windows are another graph
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         runs_graph = not torch.compiler.is_compiling() and not torch_private.is_forced_eager()

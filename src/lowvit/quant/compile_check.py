@@ -83,8 +83,7 @@ class Checked:
         self.kind = type(block), shapes, str(getattr(block, "shift_size", ""))  # shifted windows are another graph
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        runs_graph = not torch.compiler.is_compiling() and not torch_private.is_forced_eager()
-        if runs_graph and torch.is_grad_enabled() and self.kind not in self.verdicts.eager:
+        if torch_private.runs_graphs() and torch.is_grad_enabled() and self.kind not in self.verdicts.eager:
             others = tuple(a if isinstance(a, int) else type(a) for a in (*args, *kwargs.values()))
             mode = self.block.training, torch.is_autocast_enabled(x.device.type)
             graph = self.kind, others, mode, x.shape, x.stride(), x.dtype, x.requires_grad

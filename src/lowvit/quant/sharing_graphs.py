@@ -37,11 +37,11 @@ def _no_shift(block: Any, peers: list[Any]) -> list[Change]:
     """Each block of a Swin stage gets a mask. The shift happens outside, since only attention tells tokens apart."""
     if type(block) is not SwinTransformerBlock or block.dynamic_mask:
         return []
+    if any(block.shift_size):
+        return [Change(block, "shift_size", (0, 0))]
     masks = [
         peer.attn_mask for peer in peers if any(peer.shift_size) and peer.input_resolution == block.input_resolution
     ]
-    if any(block.shift_size):
-        return [Change(block, "shift_size", (0, 0))]
     return [Change(block, "attn_mask", torch.zeros_like(mask)) for mask in masks[:1]]
 
 
@@ -73,8 +73,8 @@ class Alike:
             yield before.get("shift_size")
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        runs_graph = not torch.compiler.is_compiling() and not torch_private.is_forced_eager()
-        if not runs_graph or any(map(torch_private.is_hooked, self.block.modules())):  # a hook would see the changes
+        # A hook would see the changes.
+        if not torch_private.runs_graphs() or any(map(torch_private.is_hooked, self.block.modules())):
             return self.plain(x, *args, **kwargs)
         with self._changed() as shift:
             if shift is None:

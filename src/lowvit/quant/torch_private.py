@@ -120,9 +120,9 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def is_forced_eager() -> bool:
-    """The stance can be set in public, but not read."""
-    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+def runs_graphs() -> bool:
+    """Whether a compiled module would now run its own graph. The stance can be set in public, but not read."""
+    return not torch.compiler.is_compiling() and torch._dynamo.eval_frame._stance.stance != "force_eager"
 
 
 def whole_graphs_under_ddp() -> AbstractContextManager:

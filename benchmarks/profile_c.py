@@ -18,6 +18,7 @@ from lowvit.export.c.check import Stepper
 from lowvit.export.c.folder import contents_of, write_contents
 from lowvit.export.c.fusing import fuse
 from lowvit.export.c.memory import Memory
+from lowvit.export.c.sources.model import Model
 from lowvit.export.c.steps import Attention, Linear
 from lowvit.export.c.tracing import trace_steps
 from lowvit.models.describing import probe
@@ -50,7 +51,7 @@ def main():
         program = fuse(trace_steps(model, model.card.preprocessing.shape))
         with tempfile.TemporaryDirectory() as scratch:
             write_contents(contents_of(program, model.card, Memory(program)), folder := Path(scratch))
-            compiled = building.built(folder, args.kernels)
+            compiled = Model(folder, building.runtime(), args.kernels)
         times = shortest_times(Stepper(compiled, probe(model.card, 1)[0]), len(program.steps), args.rounds)
         seconds, work = Counter(), Counter()
         for step, own in zip(program.steps, times, strict=True):

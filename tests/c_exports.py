@@ -13,7 +13,7 @@ from PIL import Image
 from lowvit.export.c.folder import write_folder
 from lowvit.quant.torch_private import HAS_VNNI
 
-SANITIZED = "CFLAGS=-O1 -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
+SANITIZED = "CFLAGS=-O1 -Werror -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 _STAND_IN = [  # for a processor without AVX-512 VNNI
     f"FOR_avx512=-mavx2 -mfma -Wno-psabi -isystem {Path(__file__).parent / 'export' / 'simde'}",
     "FOR_lowvit='-D__builtin_cpu_supports(feature)=1'",

@@ -10,6 +10,10 @@ class LowvitError(Exception):
     """Something the user can put right. The message is one line that names the cause and the fix."""
 
 
+class FellShort(LowvitError):
+    """A job wrote its result, but that does not serve its purpose, or could not be checked."""
+
+
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 

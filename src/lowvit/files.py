@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import mmap
 import os
 import pickle
 import re
@@ -73,17 +72,6 @@ def exclusive(folder: Path, *own: str) -> Iterator[None]:
             for scratch in folder.glob(f".{prefix}*.partial"):
                 scratch.unlink()
         yield
-
-
-def check_replaceable(path: Path, kind: str, mark: bytes) -> None:
-    """Fail if writing ``path`` would destroy anything but an earlier output of ``kind``, known by a regex."""
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return
-    if path.is_file():
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if re.search(mark, content) is not None:
-                return
-    raise LowvitError(f"{path} exists and is not {kind}, so lowvit will not replace it. Choose another name.")
 
 
 def cache_folder() -> Path:

@@ -24,7 +24,8 @@ from lowvit.export.onnx.model import OnnxModel
 from lowvit.models.build import classifier_names, from_timm, rebuilt, replace_classifier, resize
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
-from lowvit.models.huggingface import Changes, download, from_folder
+from lowvit.models.hub import download
+from lowvit.models.huggingface import Changes, from_folder
 from lowvit.models.settings import ModelSettings, settled, tell_guessed_view
 from lowvit.models.transformers_models import is_transformers_model
 from lowvit.options import options_from
@@ -47,7 +48,7 @@ def _from_file(path: Path, into: nn.Module | None) -> nn.Module:
 
 
 def _open_stored(path: Path, changes: Changes, into: nn.Module | None) -> nn.Module:
-    model = CModel(path) if path.is_dir() else _from_file(path, into)
+    model = CModel(path, changes.trust_code) if path.is_dir() else _from_file(path, into)
     if not changes.kwargs:
         return model
     if isinstance(model, ExportedModel) or plan_of(model) or is_transformers_model(model):
@@ -134,13 +135,14 @@ def open_model(
     settings: ModelSettings = ModelSettings(),
     pretrained: bool = True,
     into: nn.Module | None = None,
+    trust_code: bool = False,
 ) -> nn.Module:
     name = os.fspath(model).removeprefix("local-dir:")
     if settings.checkpoint and into is None:
         return open_with_weights(name, settings, settings.checkpoint).model
     if settings.use_ema is not None:
         raise LowvitError("--use-ema does nothing without --checkpoint.")
-    loaded = _open(name, Changes(settings.size, settings.kwargs()), pretrained, into)
+    loaded = _open(name, Changes(settings.size, settings.kwargs(), trust_code=trust_code), pretrained, into)
     if into is not None and (loaded is not into or settings.checkpoint):
         raise LowvitError(f"into= needs a file that lowvit.save wrote, and {settings.checkpoint or model} is not one.")
     return _finished(loaded, settings)
@@ -157,6 +159,7 @@ def load(
     std: Sequence[float] | None = None,
     pretrained: bool = True,
     into: nn.Module | None = None,
+    trust_code: bool = False,
     **options: Any,
 ) -> nn.Module:
     """Open a timm name, a hub id, a timm or Hugging Face folder, a run, an export or a VVTQ checkpoint.
@@ -167,7 +170,7 @@ def load(
     """
     options |= {"checkpoint": checkpoint, "model_kwargs": model_kwargs, "classes": classes, "img_size": img_size}
     (settings,) = options_from("load", options | {"mean": mean, "std": std}, ModelSettings)
-    return open_model(model, settings, pretrained, into)
+    return open_model(model, settings, pretrained, into, trust_code)
 
 
 def load_torch_model(

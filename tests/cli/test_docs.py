@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from families import MLP, SIDE, TEXT, save_family, shaken
 from helpers import CLASSES, cli, images, summary, tiny, weights
+from safetensors.numpy import load_file
 
 import lowvit
 from lowvit.analysis.size import megabytes
@@ -78,8 +79,8 @@ def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_
     assert summary(run)["scores"]["last"]["same_pixels"] > 90 and "Same pixels" in capsys.readouterr().out
 
     for _ in range(2):
-        cli("export", quantized_run, "--out", tmp_path / "m.npz")
-    assert np.load(tmp_path / "m.npz")["blocks.0.mlp.fc1"].max() == 3
+        cli("export", quantized_run, "--out", tmp_path / "m.codes")
+    assert load_file(tmp_path / "m.codes")["blocks.0.mlp.fc1"].max() == 3
 
 
 def test_the_example_table_is_read(tmp_path, data, model_file):

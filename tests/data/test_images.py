@@ -1,6 +1,7 @@
 import pickle
 import shutil
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from lowvit import LowvitError
 from lowvit.data.crops import CropOptions, Cropper, Crops, cut
-from lowvit.data.decode import UnreadableImage, _tell_once, decode
+from lowvit.data.decode import UnreadableImage, decode
 from lowvit.data.order import Order
 from lowvit.data.sources.folders import scan
 from lowvit.data.sources.matching import relabel
@@ -163,21 +164,46 @@ def test_order_visits_each_image_once_a_pass_for_any_number_of_ranks():
 
 
 @pytest.mark.parametrize(
-    ("values", "kind", "levels", "notice"),
+    ("values", "kind", "levels"),
     [
-        (np.float32([0, 0.4, 1]), "TIFF", [0, 102, 255], ""),
-        (np.float32([0, 90, 200]), "TIFF", [0, 90, 200], ""),
-        (np.int32([0, 90, 200]), "TIFF", [0, 90, 200], ""),
-        (np.int32([-1000, 0, 4000]), "TIFF", [0, 51, 255], "stretched"),
-        (np.uint16([0, 1024, 4095]), "PNG", [0, 4, 15], "12 bits"),
-        (np.uint16([0, 257, 65535]), "PPM", [0, 1, 255], ""),
+        (np.float32([0, 0.4, 1]), "TIFF", [0, 102, 255]),
+        (np.float32([0, 90, 200]), "TIFF", [0, 90, 200]),
+        (np.int32([0, 90, 200]), "TIFF", [0, 90, 200]),
+        (np.uint16([0, 257, 65535]), "PPM", [0, 1, 255]),
+        (np.uint16([0, 257, 65535]), "TIFF", [0, 1, 255]),
+        (np.uint16([0, 0, 0]), "PNG", [0, 0, 0]),
     ],
 )
-def test_deep_grey_images_keep_their_levels_or_get_a_notice(tmp_path, caplog, values, kind, levels, notice):
-    _tell_once.cache_clear()
+def test_deep_grey_images_keep_their_levels(tmp_path, values, kind, levels):
     Image.fromarray(values[None]).save(tmp_path / "a", kind)
     assert decode(tmp_path / "a")[0, :, 1].tolist() == levels
-    assert notice in caplog.text if notice else not caplog.text
+
+
+def test_a_file_that_states_12_bits_has_its_whole_range():
+    assert decode(b"P5 3 1 4095 " + struct.pack(">3H", 0, 2048, 4095))[0, :, 1].tolist() == [0, 128, 255]
+    tags = {256: 2, 257: 1, 258: 12, 262: 1, 273: 8, 279: 3}  # sizes, bits, grey, and where the pixels are
+    table = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    tiff = b"II*\0\x0c\0\0\0\x80\x0f\xff\0" + struct.pack("<H", len(tags)) + table + bytes(4)
+    assert decode(tiff)[0, :, 1].tolist() == [128, 255]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [(np.int32([-1000, 0, 4000]), "TIFF"), (np.float32([np.nan, 1]), "TIFF"), (np.uint16([0, 1024, 4095]), "PNG")],
+)
+def test_an_image_whose_white_is_unknown_is_refused(tmp_path, values, kind):
+    Image.fromarray(values[None]).save(tmp_path / "a", kind)
+    with pytest.raises(UnreadableImage, match=r"which value is white.*Convert it to 8 bits"):
+        decode(tmp_path / "a")
+
+
+def test_a_16_bit_image_takes_a_few_bytes_a_pixel(tmp_path):
+    Image.fromarray(np.full((1000, 1000), 40000, np.uint16)).save(tmp_path / "a.png")
+    tracemalloc.start()
+    assert decode(tmp_path / "a.png")[0, 0, 0] == 156
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8e6
 
 
 def test_odd_metadata_is_no_obstacle(tmp_path):

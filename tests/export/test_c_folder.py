@@ -3,7 +3,9 @@
 import ctypes
 import dataclasses
 import json
+import os
 import re
+import runpy
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +16,14 @@ import pytest
 import torch
 from c_exports import build, export_c, make, start, write_ppm
 from helpers import SIDE, cli, images, quantized, tiny
+from PIL import Image
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.export.c.sources.model import pixels_of, pointer
+from lowvit.data.decode import decode
+from lowvit.errors import FellShort
+from lowvit.export.c import building
+from lowvit.export.c.sources.model import pointer
 from lowvit.models.card import Normalize, with_card
 from lowvit.models.pixels import centre
 
@@ -65,6 +71,12 @@ def test_only_an_earlier_export_is_replaced_and_other_files_stay(quantized_run, 
     assert lowvit.load(out).card.classes == NAMES
     cli("export --format c", quantized_run, "--out", out)
     assert (out / "image.ppm").exists() and lowvit.load(out)(images(2)).shape == (2, 3)
+    for name in "run.c", "Makefile", "model.py", "runtime/rows.h", "weights.bin", "card.json":
+        (out / name).write_bytes(edited := (exported / name).read_bytes() + b"\n")
+        with pytest.raises(LowvitError, match=f"{name} was changed after lowvit wrote it"):
+            cli("export --format c", quantized_run, "--out", out)
+        assert (out / name).read_bytes() == edited
+        shutil.copy(exported / name, out / name)
     (out / "card.json").write_text("{}")
     for taken in out, out / "image.ppm", tmp_path:
         with pytest.raises(LowvitError, match="is not a C export"):
@@ -73,10 +85,10 @@ def test_only_an_earlier_export_is_replaced_and_other_files_stay(quantized_run, 
         cli("export", quantized_run, "--out", tmp_path / "new")
 
 
-def test_without_a_compiler_it_is_written_unchecked(tmp_path, monkeypatch, caplog):
+def test_without_a_compiler_it_is_written_unchecked(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    export_c(quantized(), tmp_path)
-    assert "is unchecked: no-such-compiler was not found" in caplog.text
+    with pytest.raises(FellShort, match="unchecked: no-such-compiler was not found"):
+        export_c(quantized(), tmp_path)
     with pytest.raises(LowvitError, match="needs no-such-compiler"):
         lowvit.load(tmp_path)
     monkeypatch.delenv("CC")
@@ -96,12 +108,65 @@ def test_make_and_model_py_need_no_lowvit(exported, tmp_path):
     assert "1 if built without threads" in start(folder, "./run", "-t", 2, "photo.ppm").stderr
 
 
+@pytest.mark.parametrize("crop_pct", [0.8, 1.15, 1.5])
 @pytest.mark.parametrize(("mode", "size"), [("center", (41, 29)), ("center", (30, 77)), ("squash", (41, 29))])
-def test_model_py_crops_as_lowvit_does(mode, size, tmp_path):
-    how = dataclasses.replace(tiny().card.preprocessing, crop_pct=0.8, crop_mode=mode, interpolation="bicubic")
+def test_model_py_gives_lowvits_pixels(mode, size, crop_pct, exported, tmp_path):
+    how = dataclasses.replace(tiny().card.preprocessing, crop_pct=crop_pct, crop_mode=mode, interpolation="bicubic")
     (tmp_path / "card.json").write_text(json.dumps({"preprocessing": dataclasses.asdict(how)}))
-    pixels = write_ppm(tmp_path / "photo.ppm", size)
-    assert abs(pixels_of(tmp_path / "photo.ppm", tmp_path) - centre(pixels, how).astype(int)).mean() < 0.5
+    pixels_of, rng = runpy.run_path(exported / "model.py")["pixels_of"], np.random.default_rng(0)
+    for pixels in (
+        rng.integers(0, 2**16, size, np.uint16),
+        *(rng.integers(0, 256, (*size, n), np.uint8) for n in (2, 3, 4)),
+    ):
+        Image.fromarray(pixels).save(path := tmp_path / "photo.png")
+        assert abs(pixels_of(path, tmp_path) - centre(decode(path), how).astype(int)).max() <= 1
+
+
+def test_model_py_replaces_only_its_own_ppm(exported, tmp_path):
+    own = runpy.run_path(exported / "model.py")["write_ppm"]
+    pixels = write_ppm(photo := tmp_path / "photo.ppm", (SIDE, SIDE))
+    for written in ~pixels, pixels:
+        own(out := tmp_path / "out.ppm", written)
+        np.testing.assert_array_equal(decode(out), written)
+    out.write_bytes(out.read_bytes()[:-1] + b"?")
+    for path in photo, out:
+        with pytest.raises(ValueError, match="not replaced"):
+            own(path, pixels)
+
+
+def test_run_finds_its_weights_through_path_and_links(built, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/linked").symlink_to(built / "run")
+    monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path / "bin"), str(built), os.environ["PATH"]]))
+    for name in "run", "linked", "bin/linked":
+        assert start(tmp_path, name, "-k", "avx2", built / "image.ppm").stdout == run(built, "image.ppm").stdout != ""
+
+
+def test_flags_from_the_environment_neither_slow_it_nor_change_its_bits(exported, tmp_path, monkeypatch):
+    folder = shutil.copytree(exported, tmp_path / "c")
+    monkeypatch.setenv("CFLAGS", "-I/opt/include")
+    assert all(" -O2 -I/opt/include " in line for line in start(folder, "make", "-n").stdout.splitlines())
+    for flag in "-ffast-math", "-Ofast", "-ffinite-math-only":
+        assert "without -ffast-math" in start(folder, "make", f"CFLAGS={flag}", "runtime/avx2.o").stderr
+    assert "without -ffast-math" in start(folder, "cc", "-funsafe-math-optimizations", "-c", "runtime/plain.c").stderr
+
+
+def test_the_headers_of_two_models_clash(exported, tmp_path):
+    export_c(quantized(model=tiny(seed=1)), tmp_path / "other")
+    for second, clashes in (exported, False), (tmp_path / "other", True):
+        (tmp_path / "both.c").write_text(f'#include "{exported}/model.h"\n#include "{second}/model.h"\n')
+        assert ("MODEL_HEIGHT" in start(tmp_path, "cc", "-c", "both.c").stderr) == clashes
+
+
+@pytest.mark.skipif(not shutil.which("x86_64-w64-mingw32-gcc"), reason="needs MinGW")
+def test_with_mingw_no_vector_needs_an_aligned_stack(exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "c")
+    make(folder, "CC=x86_64-w64-mingw32-gcc", "runtime/avx2.o")
+    moves = re.findall(
+        r"vmov(a|u|dqa|dqu)\w* +%ymm\d+,\S*\(%r[sb]p", start(folder, "objdump", "-d", "runtime/avx2.o").stdout
+    )
+    assert set(moves) == {"u", "dqu"}
+    assert "UNALIGNED_MOVES" in start(folder, "x86_64-w64-mingw32-gcc", "-mavx2", "-E", "runtime/avx2.c").stderr
 
 
 def test_pixels_give_the_same_as_their_floats_on_a_wide_image(tmp_path):
@@ -123,10 +188,13 @@ def test_pixels_give_the_same_as_their_floats_on_a_wide_image(tmp_path):
 def test_the_manuals_example_gives_the_logits(exported, tmp_path):
     (example,) = re.findall(r"```c\n(.*?)```", (Path(__file__).parents[2] / "docs/c.md").read_text(), re.S)
     folder = shutil.copytree(exported, tmp_path / "c")
-    (folder / "model.c").write_text((folder / "model.c").read_text() + example)
+    (folder / "example.c").write_text(example)
+    assert not start(
+        folder, "cc", "-shared", "-fPIC", "example.c", "model.c", building.runtime(), "-o", "own.so"
+    ).stderr
     compiled, logits = lowvit.load(folder).compiled, np.zeros(3, np.float32)
     pixels, weights = write_ppm(folder / "image.ppm", (SIDE, SIDE)), compiled.weights
-    assert not compiled.library.classify(
+    assert not ctypes.CDLL(str(folder / "own.so")).classify(
         pointer(weights), ctypes.c_size_t(len(weights)), pointer(pixels), pointer(logits)
     )
     np.testing.assert_array_equal(logits, compiled(pixels)["logits"])
@@ -192,6 +260,7 @@ def test_a_bad_ppm_gives_one_line(content, message, built):
         ("-w runtime image.ppm", "not a file"),
         ("-w absent image.ppm", "Could not read absent"),
         ("-o runtime image.ppm", "Could not write runtime"),
+        ("-o weights.bin image.ppm", "not replaced"),
         ("absent.ppm", "Could not read absent.ppm"),
     ],
 )
@@ -216,11 +285,9 @@ def test_wrong_cut_and_damaged_weights(built, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("model.c", "static", "did not compile"),
-        ("model.c", "", "model_network"),
-        ("model.h", None, "model.h"),
+        ("weights.bin", "", "cut short"),
         ("weights.bin", None, "weights.bin"),
-        ("card.json", '{"lowvit_c_version": 2}', "Upgrade lowvit"),
+        ("card.json", '{"lowvit_c_version": 3}', "Upgrade lowvit"),
         ("card.json", '{"lowvit_c_version": 1, "arch', "Could not read"),
     ],
 )
@@ -244,6 +311,10 @@ def test_bad_calls_give_a_status(exported):
     assert "too short" in message(short=1) and "too short" in message(threads=3)
     assert "NULL" in message(start=None) and "not opened" in message((ctypes.c_void_p * 3)())
     assert "1 to 64" in message(threads=0) and not floats.any()
+    for bad in np.nan, -np.inf:
+        image[0, 2, -1, -1] = bad
+        assert "not finite" in message() and not floats.any()
+    image[:] = images(1)
     assert message(start=1, short=1, threads=1) == "No error." and np.array_equal(floats, model(images(1))[0])
     for wrong, cause in (images(1, 8), "shape"), (images(1)[0], "batch"), (images(1) / 0, "not finite"):
         with pytest.raises(LowvitError, match=cause):

@@ -103,7 +103,7 @@ def test_a_run_and_a_store_of_version_2_go_on_without_an_image(tmp_path, monkeyp
 
 def test_a_folder_of_c_builds_its_own_runtime_and_gives_its_logits(tmp_path):
     shutil.unpack_archive(V2 / "c.tar.xz", tmp_path, filter="data")
-    model, expected = lowvit.load(tmp_path / "c"), load_file(V1 / "expected.safetensors")["logits"]
+    model, expected = lowvit.load(tmp_path / "c", trust_code=True), load_file(V1 / "expected.safetensors")["logits"]
     torch.testing.assert_close(model(images(4, 8)), expected, atol=1e-3, rtol=0)
     assert model.card.classes == ("blue", "green", "red")
 

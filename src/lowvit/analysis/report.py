@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 import matplotlib as mpl
 
-from lowvit import files
+from lowvit import seals
 from lowvit.analysis import figures
 from lowvit.analysis.run import Run
 from lowvit.analysis.search import frontier
@@ -13,9 +13,11 @@ from lowvit.console import command_line
 from lowvit.errors import LowvitError
 from lowvit.paths import PACKED
 
+_KIND = seals.Kind("a lowvit report", rb"(?s)\A.{0,2000} \xc2\xb7 lowvit</title>")
+
 
 def write_report(folders: list[Path], out: Path) -> None:
-    files.check_replaceable(out, "a lowvit report", rb"(?s)\A.{0,2000} \xc2\xb7 lowvit</title>")
+    seals.check_replaceable(out, _KIND)
     runs = [Run(folder) for folder in folders]
     if len({run.name for run in runs}) < len(runs):
         for run, folder in zip(runs, folders, strict=True):
@@ -31,6 +33,7 @@ def write_report(folders: list[Path], out: Path) -> None:
     )
     with mpl.rc_context(figures.STYLE):
         page = templates.get_template("report.html").render(
+            seal=seals.BLANK,
             run=first,
             runs=runs,
             next_command=command_line(*export) if first.layers and not (first.near_chance or first.search) else None,
@@ -43,4 +46,4 @@ def write_report(folders: list[Path], out: Path) -> None:
             else [],
             bins=list(figures.bins(first)),
         )
-    files.write_text(out, page)
+    seals.write(out, page.encode(errors="backslashreplace"), _KIND)

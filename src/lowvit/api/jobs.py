@@ -85,7 +85,9 @@ def train(
     return training.train(job, devices.current(), datasets=(dataset, val_dataset))["scores"]
 
 
-def evaluate(model: Model, data: Any, *, reference: Model | None = None, **options: Any) -> dict[str, float]:
+def evaluate(
+    model: Model, data: Any, *, reference: Model | None = None, trust_code: bool = False, **options: Any
+) -> dict[str, float]:
     """The scores of ``lowvit eval --json``, whose other flags are ``options``. A model in memory stays on its device.
 
     ``data`` is a path or a map-style data set. ``reference`` is the float model to compare with.
@@ -95,7 +97,7 @@ def evaluate(model: Model, data: Any, *, reference: Model | None = None, **optio
     if isinstance(model, nn.Module):
         name, device = "The model", next((p.device for p in model.parameters()), devices.current())
     else:
-        name, device, model = os.fspath(model), devices.current(), open_model(model, settings)
+        name, device, model = os.fspath(model), devices.current(), open_model(model, settings, trust_code=trust_code)
         settings = ModelSettings(classes=settings.classes)
     with ExitStack() as stack:
         stack.enter_context(_with_settings(model, settings))
@@ -104,5 +106,6 @@ def evaluate(model: Model, data: Any, *, reference: Model | None = None, **optio
                 stack.callback(vars(with_card(reference, card_of(model))).pop, "card")
             stack.enter_context(evaluating(reference))
             stack.callback(reference.to, next((p.device for p in reference.parameters()), device))
-        judge = scoring.judge_of(name, model, os.fspath(reference) if isinstance(reference, os.PathLike) else reference)
+        named = os.fspath(reference) if isinstance(reference, os.PathLike) else reference
+        judge = scoring.judge_of(name, model, named, trust_code)
         return scoring.score(model, judge, images, device, bool(settings.classes), dataset)

@@ -2,8 +2,6 @@
 
 import json
 import mmap
-import re
-import zlib
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from lowvit import files
+from lowvit import files, seals
 from lowvit.errors import LowvitError, some
 from lowvit.models.build import build, load_weights, trial_run
 from lowvit.models.card import Card, with_card
@@ -26,19 +24,9 @@ from lowvit.quant.running import hooked
 FORMAT = "checkpoint"
 VERSION = 2  # of checkpoints and packed files
 HEADER_KEY = "lowvit"
-_BLANK = b"0" * 8
-_CHECKSUM = re.compile(rb'(?s).{8}\{"__metadata__":\{"lowvit":"\{\\"crc32\\":\\"(.{8})')
-
-
-def _checksum(content: Any, field: slice) -> bytes:
-    """Of a whole file, with zeros in the field that holds it."""
-    with memoryview(content) as view:
-        return b"%08x" % zlib.crc32(view[field.stop :], zlib.crc32(_BLANK, zlib.crc32(view[: field.start])))
-
-
-def _checksum_field(content: Any) -> slice | None:
-    found = _CHECKSUM.match(content[:100])
-    return slice(*found.span(1)) if found else None
+# The header ends with the layers and the state, and a run's last checkpoint is of neither kind.
+FLOAT_KIND = seals.Kind("a float checkpoint from lowvit.save", rb'\\"layers\\":\{\},\\"state\\":null\}')
+QUANTIZED_KIND = seals.Kind("a quantized checkpoint from lowvit.save", rb'\}\},\\"state\\":null\}')
 
 
 def _damaged(path: Path) -> LowvitError:
@@ -48,9 +36,9 @@ def _damaged(path: Path) -> LowvitError:
 def _verify(path: Path) -> bool:
     """Whether the file has a checksum. One that does not match is an error."""
     with files.reading(path), path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if (field := _checksum_field(content)) and content[field] != _checksum(content, field):
+        if (is_whole := seals.is_whole(content)) is False:
             raise _damaged(path)
-    return field is not None
+    return bool(is_whole)
 
 
 def write_file(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -60,12 +48,8 @@ def write_file(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -
         address = tensor.untyped_storage().data_ptr()  # safetensors refuses tensors that share memory
         stored[key] = tensor.clone() if address in addresses else tensor
         addresses.add(address)
-    text = json.dumps({"crc32": _BLANK.decode()} | header, separators=(",", ":"))
-    content = safetensors.torch.save(stored, {HEADER_KEY: text})
-    field = _checksum_field(content)
-    assert field, "safetensors puts the metadata first"
-    with path.open("wb") as file:
-        file.writelines([content[: field.start], _checksum(content, field), memoryview(content)[field.stop :]])
+    text = json.dumps({"crc32": seals.ZEROS} | header, separators=(",", ":"))
+    seals.write_sealed(path, safetensors.torch.save(stored, {HEADER_KEY: text}))
 
 
 def model_header(model: nn.Module, card: Card | None, kind: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 import yaml
 from torch import nn
 
-from lowvit import devices, files
+from lowvit import devices, files, seals
 from lowvit.analysis.allocation import Allocator, overrides
 from lowvit.analysis.analyze import FILE, analyze
 from lowvit.analysis.recipe import quantizer_options
@@ -28,6 +28,7 @@ from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Task
 from lowvit.training.state import RunState
 
+_CONFIG = seals.Kind("a config from lowvit analyze", rb"\A# \S+ G BitOps, \S+ MB")
 _WORST = 5
 
 
@@ -120,7 +121,7 @@ def command(
             f"{run} was not quantized from a float model. Make such a run with --wbits, --abits and --epochs 0."
         )
     if options.write_config:  # fail before the slow part
-        files.check_replaceable(options.write_config, "a config from lowvit analyze", rb"\A# \S+ G BitOps, \S+ MB")
+        seals.check_replaceable(options.write_config, _CONFIG)
         _allocate(model, defaultdict(float), sizes := Sizes(model, options.format), options)
         kept = quantizer_options(RunState.of(ModelFile.read(run / LAST)).options, model, float_model)
     result = analyze(
@@ -132,7 +133,6 @@ def command(
     if options.write_config:
         harm = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}
         widths, cost = _allocate(model, harm, sizes, options)
-        files.write_text(
-            options.write_config, f"# {cost}\n" + yaml.safe_dump(kept | {"override": widths}, sort_keys=False)
-        )
+        text = f"# {cost}\n# {seals.BLANK}\n" + yaml.safe_dump(kept | {"override": widths}, sort_keys=False)
+        seals.write(options.write_config, text.encode(), _CONFIG)
         print(f"{options.write_config}: {cost}")

@@ -20,6 +20,11 @@ _TIMM_NAMES = {"data_dir": "data", "output": "out", "initial_checkpoint": "check
 
 GENERAL = Group("General", sort_key=99)
 MODEL, OUTPUT = Parameter(group=Group("Model", sort_key=0)), Parameter(group=Group("Output", sort_key=2))
+TrustCode = Annotated[
+    bool,
+    MODEL,
+    Parameter(negative=(), help="Open a C export of an earlier release, which runs the code in its folder."),
+]
 Config = Annotated[
     Path | None, Parameter(group=GENERAL, help="A YAML file of options, such as 'lr: 5e-4'. Flags win over it.")
 ]

@@ -12,7 +12,7 @@ from lowvit.cli.demo_gains import print_accuracy, print_speed
 from lowvit.cli.main import run
 from lowvit.cli.next_command import print_next
 from lowvit.console import as_argument, command_line
-from lowvit.errors import LowvitError, printable
+from lowvit.errors import FellShort, LowvitError, printable
 from lowvit.models.build import build
 from lowvit.models.card import Card, Preprocessing
 
@@ -64,7 +64,10 @@ def command(*, out: Annotated[Path, OUTPUT] = Path("lowvit-demo"), config: Confi
     for title, line in _STEPS.items():
         words = [out / word[1:] if word.startswith("@") else word for word in line.split()]
         print(f"\n# {title}\n$ {command_line(*words)}", flush=True)
-        run([as_argument(word) for word in words])
+        try:
+            run([as_argument(word) for word in words])
+        except FellShort as shortfall:  # without a C compiler, the other steps are still worth seeing
+            print(printable(str(shortfall)))
     print("\n# What was gained")
     print_accuracy(out / "w4a4", out / "w2a1")
     print()

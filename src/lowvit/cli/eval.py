@@ -7,7 +7,7 @@ from torch import nn
 from lowvit import devices, distributed
 from lowvit.analysis.size import size_in_words
 from lowvit.analysis.verdict import chance_in_words, drop_in_words
-from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config, section
+from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config, TrustCode, section
 from lowvit.cli.launch import Processes, on_ranks
 from lowvit.cli.next_command import data_flags, flags_for, print_next
 from lowvit.cli.tables import print_table, print_widths
@@ -57,9 +57,10 @@ def score_and_print(
     reference: str | None = None,
     json: bool = False,
     show_widths: bool = False,
+    trust_code: bool = False,
 ) -> None:
-    loaded = open_model(model, settings)
-    judge = scoring.judge_of(model, loaded, reference)
+    loaded = open_model(model, settings, trust_code=trust_code)
+    judge = scoring.judge_of(model, loaded, reference, trust_code)
     score = scoring.score(loaded, judge, data, devices.current(), bool(settings.classes))
     task = task_of(card_of(loaded))
     if distributed.rank() != 0:
@@ -81,6 +82,7 @@ def command(
     data: Annotated[DataOptions, section("Data", 1)],
     settings: Annotated[ModelSettings, SETTINGS] = ModelSettings(),
     reference: Annotated[str | None, MODEL] = None,
+    trust_code: TrustCode = False,
     json: Annotated[bool, OUTPUT] = False,
     show_widths: Annotated[bool, OUTPUT] = False,
     nproc: Processes = 1,
@@ -101,4 +103,4 @@ def command(
     if json and show_widths:
         raise LowvitError("--show-widths prints a table, which would spoil the JSON. Give one of the two.")
 
-    on_ranks(nproc, lambda: score_and_print(model, data, settings, reference, json, show_widths))
+    on_ranks(nproc, lambda: score_and_print(model, data, settings, reference, json, show_widths, trust_code))

@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from lowvit import files
 from lowvit.analysis.size import megabytes
 from lowvit.analysis.verdict import run_chance_in_words, run_drop_in_words
 from lowvit.checkpoint.container import ModelFile
@@ -10,12 +9,11 @@ from lowvit.cli.next_command import data_flags, print_next
 from lowvit.cli.tables import print_table
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.export.c.building import missing_tool
 from lowvit.export.exporters import EXPORTERS, Exporter
 from lowvit.loading import load_torch_model
 from lowvit.models.card import card_of
 from lowvit.models.settings import ModelSettings
-from lowvit.paths import BEST, FLOAT, LAST, is_run
+from lowvit.paths import FLOAT, LAST
 from lowvit.quant.convert import plan_of
 from lowvit.training.run_folder import SUMMARY, read_summary
 from lowvit.training.state import RunState
@@ -36,16 +34,10 @@ def _exporter(name: str | None, out: Path) -> Exporter:
     return fitting[0]
 
 
-def _check_out(out: Path, model: str, exporter: Exporter) -> None:
+def _check_is_not_the_source(out: Path, model: str) -> None:
     source = Path(model).expanduser()
     if out.exists() and source.exists() and out.samefile(source):
         raise LowvitError(f"--out {out} would replace the model that it is made from. Choose another name.")
-    if exporter.marked and not (files.is_vacant(out) or (out / exporter.marked).is_file()):
-        raise LowvitError(f"--out {out} exists and is not {exporter.description}. Give a new or an empty folder.")
-    files.check_replaceable(out / exporter.marked, exporter.description, exporter.mark)
-    in_model = (out.parent / "config.json").exists() and out.match("model*.safetensors") and not out.exists()
-    if in_model or (out.name in (BEST, LAST, FLOAT) and is_run(out.parent)):
-        raise LowvitError(f"--out {out} would be taken for the weights of {out.parent}. Choose another name.")
 
 
 def _recall_run(run: Path, classes: int) -> dict[str, Any]:
@@ -77,15 +69,15 @@ def command(
     Args:
         model: A run, whose best checkpoint is taken, or any other MODEL.
         out: A file ending in .onnx or .safetensors, or a folder for C.
-        format: onnx, qdq (for OpenVINO, TensorRT and NPUs), qonnx (for FPGAs), packed or c. Default: onnx or packed,
+        format: onnx, qdq (for OpenVINO and TensorRT), qonnx (for FPGAs), packed or c. Default: onnx or packed,
             by what --out ends in.
         batch_size: Fix the batch size of an ONNX file. Default: any size, or 1 for qonnx.
     """
     exporter = _exporter(format, out)
     if batch_size is not None and not exporter.takes_batch_size:
-        raise LowvitError(f"--batch-size does nothing for {exporter.description}. Leave it out.")
+        raise LowvitError(f"--batch-size does nothing for {exporter.kind.description}. Leave it out.")
     for source in filter(None, (model, settings.checkpoint)):
-        _check_out(out, source, exporter)
+        _check_is_not_the_source(out, source)
     loaded = load_torch_model(model, settings)
     if not plan_of(loaded) and exporter.suffix:
         log.warning("%s is not quantized, so the file holds a float model.", model)
@@ -101,8 +93,5 @@ def command(
     run = Path(model)
     is_scored = (run / SUMMARY).exists() and settings == ModelSettings()
     options = _recall_run(run, len(card_of(loaded).classes)) if is_scored else {}
-    if not exporter.suffix and missing_tool():
-        print("Next: copy the folder to a machine with a C compiler, and run make there.")
-    else:
-        reference = ["--reference", run / FLOAT] if (run / FLOAT).exists() else []
-        print_next("eval", out, *data_flags(options), *reference)
+    reference = ["--reference", run / FLOAT] if (run / FLOAT).exists() else []
+    print_next("eval", out, *data_flags(options), *reference)

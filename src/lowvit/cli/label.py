@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Annotated
 
 from lowvit import devices, distributed
-from lowvit.cli.config import SETTINGS, Config, section
+from lowvit.cli.config import SETTINGS, Config, TrustCode, section
 from lowvit.cli.launch import Processes, on_ranks
 from lowvit.data.crops import CropOptions
 from lowvit.data.labels.store import fingerprint_in
@@ -42,6 +42,7 @@ def command(
     data: Annotated[DataOptions, section("Data", 1)],
     options: Annotated[LabelOptions, section("Labels", 2)] = LabelOptions(),
     crop: Annotated[CropOptions, section("Crops", 3)] = CropOptions(),
+    trust_code: TrustCode = False,
     nproc: Processes = 1,
     config: Config = None,
 ) -> None:
@@ -65,7 +66,7 @@ def command(
             )
         else:
             name = str(source.teacher)
-            teacher = open_model(name, settings)
+            teacher = open_model(name, settings, trust_code=trust_code)
             made = label(teacher, name, images, source.out, options, crop, data, devices.current())
         if distributed.rank() == 0:
             size = made.codec.dtype.itemsize

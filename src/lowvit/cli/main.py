@@ -14,7 +14,7 @@ from cyclopts import App, CycloptsError, Parameter
 from lowvit import __version__, signals
 from lowvit.cli.config import apply_config, split_lists
 from lowvit.console import StderrHandler, Unfailing, log, silence
-from lowvit.errors import LowvitError, printable
+from lowvit.errors import FellShort, LowvitError, printable
 
 _COMMANDS = {
     "demo": "See every step on a small model, in a few minutes and with no network.",
@@ -80,7 +80,7 @@ def _exit_status(arguments: Sequence[str]) -> int:
         return 141
     except (LowvitError, OSError) as error:
         print(printable(f"lowvit: error: {error}"), file=sys.stderr)
-        return 1
+        return 3 if isinstance(error, FellShort) else 1
     except Exception:
         traceback.print_exc()
         return 1

@@ -5,7 +5,7 @@ from typing import Annotated
 import torch
 
 from lowvit import devices
-from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config
+from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config, TrustCode
 from lowvit.cli.tables import print_table
 from lowvit.data.crops import stack
 from lowvit.data.decode import decode
@@ -26,6 +26,7 @@ def command(
     /,
     *images: Annotated[Path, MODEL],
     settings: Annotated[ModelSettings, SETTINGS] = ModelSettings(),
+    trust_code: TrustCode = False,
     top: Annotated[int | None, OUTPUT] = None,
     json: Annotated[bool, OUTPUT] = False,
     config: Config = None,
@@ -42,7 +43,7 @@ def command(
     """
     if not images or (top is not None and top < 1):
         raise LowvitError("Give at least one image after the model, and a --top of 1 or more.")
-    loaded, device = open_model(model, settings), devices.current()
+    loaded, device = open_model(model, settings, trust_code=trust_code), devices.current()
     card = card_of(loaded)
     task, normalize = task_of(card), Normalize(card.preprocessing).to(device)
     if top and task.name in ("features", "values"):

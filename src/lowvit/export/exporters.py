@@ -15,8 +15,8 @@ import onnxruntime as ort
 import torch
 from torch import Tensor, nn
 
-from lowvit import files
-from lowvit.checkpoint.container import VERSION, ModelFile, write_checkpoint
+from lowvit import files, seals
+from lowvit.checkpoint.container import FLOAT_KIND, QUANTIZED_KIND, VERSION, ModelFile, write_checkpoint
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.export import packed as packed_file
@@ -31,6 +31,8 @@ from lowvit.export.sizes import float_bytes
 from lowvit.models.build import build
 from lowvit.models.card import Card
 from lowvit.models.describing import current_card, probe, same_outputs, sized
+from lowvit.paths import BEST, FLOAT, LAST, is_run
+from lowvit.quant.convert import plan_of
 from lowvit.quant.finite import check_finite
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.running import evaluating, on_cpu, outputs
@@ -52,10 +54,8 @@ class Comparison:
 class Exporter:
     suffix: str  # empty for a folder
     runtime: str  # that the comparison is timed in
-    description: str
-    mark: bytes  # a regex that finds any earlier file of this kind, and no other
+    kind: seals.Kind
     write: Callable[..., Comparison]  # takes the model, its card and the path
-    marked: str = ""  # in a folder, the file that bears the mark
     takes_batch_size: bool = False  # as a keyword of write
 
 
@@ -76,8 +76,16 @@ def median_seconds(*calls: Callable[[], object], rounds: int = 9) -> list[float]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
+def _check_weights_file(path: Path, kind: seals.Kind) -> None:
+    seals.check_replaceable(path, kind)
+    in_model = (path.parent / "config.json").exists() and path.match("model*.safetensors") and not path.exists()
+    if in_model or (path.name in (BEST, LAST, FLOAT) and is_run(path.parent)):
+        raise LowvitError(f"{path} would be taken for the weights of {path.parent}. Choose another name.")
+
+
 @torch.no_grad()
 def _write_checked_packed(model: nn.Module, card: Card | None, path: Path) -> nn.Module:
+    _check_weights_file(path, packed_file.KIND)
     with files.atomic(path) as scratch:
         packed_file.write_packed(scratch, model, card)
         with torch.random.fork_rng(devices=[]):
@@ -97,11 +105,13 @@ def _write_checked_packed(model: nn.Module, card: Card | None, path: Path) -> nn
 def save(model: nn.Module, path: str | os.PathLike, *, packed: bool = False) -> None:
     """Write ``model`` as a safetensors file for ``lowvit.load``.
 
-    A checkpoint keeps the float weights that training needs. A ``packed`` file keeps their codes alone.
+    A checkpoint keeps the float weights that training needs. A ``packed`` file keeps their codes alone. Only
+    an unchanged file from lowvit is replaced, and only by its own kind: float, quantized or packed.
     """
     if packed:
         _write_checked_packed(_on_cpu(model), current_card(model), Path(path))
     else:
+        _check_weights_file(Path(path), QUANTIZED_KIND if plan_of(model) else FLOAT_KIND)
         write_checkpoint(Path(path), model, current_card(model))
 
 
@@ -153,7 +163,6 @@ def _export_onnx(format: str, model: nn.Module, card: Card, path: Path, batch_si
         return result
     runner, images = _in_onnx_runtime, probe(card, batch_size or 1)
     if format == "qdq" and find_spec("openvino"):
-        openvino.warn_of_differences(model, lowered, images)
         runner, result = _in_openvino, replace(result, runtime="OpenVINO")
     elif format == "qdq":
         log.warning("To also check and time this file in OpenVINO, run `pip install 'lowvit[openvino]'`.")
@@ -171,17 +180,17 @@ def _export_packed(model: nn.Module, card: Card, path: Path) -> Comparison:
 
 def _export_c(model: nn.Module, card: Card, folder: Path) -> Comparison:
     compiled = write_folder(_on_cpu(model), card, folder)
-    seconds = median_seconds(partial(compiled, probe(card, 1)[0].numpy()))[0] if compiled else None
+    seconds = median_seconds(partial(compiled, probe(card, 1)[0].numpy()))[0]
     return Comparison((folder / "weights.bin").stat().st_size, float_bytes(model), seconds)
 
 
 def _onnx_exporter(format: str) -> Exporter:
     write = partial(_export_onnx, format)
-    return Exporter(".onnx", "ONNX Runtime", "an ONNX file from lowvit", onnx_model.MARK, write, takes_batch_size=True)
+    return Exporter(".onnx", "ONNX Runtime", onnx_model.KIND, write, takes_batch_size=True)
 
 
 EXPORTERS = {
     **{format: _onnx_exporter(format) for format in DIALECTS},
-    "packed": Exporter(".safetensors", "torch", "a packed file", packed_file.MARK, _export_packed),
-    "c": Exporter("", "C on one thread", "a C export", c_model.MARK, _export_c, c_model.CARD),
+    "packed": Exporter(".safetensors", "torch", packed_file.KIND, _export_packed),
+    "c": Exporter("", "C on one thread", c_model.KIND, _export_c),
 }

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lowvit import seals
 from lowvit.checkpoint.container import ModelFile, model_header, write_file
 from lowvit.errors import LowvitError
 from lowvit.models.build import load_weights
@@ -15,7 +16,7 @@ from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers
 
 FORMAT = "packed"
-MARK = rb'(?s)\A.{0,100}\\"format\\":\\"packed\\"'  # found in any packed file
+KIND = seals.Kind("a packed file", rb'(?s)\A.{0,100}\\"format\\":\\"packed\\"')
 
 
 def _used(widths: np.ndarray, columns: int) -> np.ndarray:

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from lowvit.export import packed
-from lowvit.export.c.folder import contents_of
 from lowvit.export.c.fusing import fuse
 from lowvit.export.c.memory import Memory
+from lowvit.export.c.serializing import serialize
 from lowvit.export.c.tracing import trace_steps
 from lowvit.export.c.weights import PANEL, RUN, padded
 from lowvit.export.onnx.integer import IntegerLowering
@@ -46,7 +46,7 @@ def file_bytes(model: nn.Module, format: SizedFormat) -> int:
     with evaluating(model):
         if format == "c":
             program = fuse(trace_steps(model, card.preprocessing.shape))
-            return len(contents_of(program, card, Memory(program))["weights.bin"])
+            return len(serialize(program, card, Memory(program))[0])
         if format == "onnx":
             skeleton = export_skeleton(model, probe(card, 2), DIALECTS[format].opset, fixes_batch=False)
             proto = IntegerLowering(skeleton, model).lowered().proto

@@ -10,7 +10,7 @@ from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.models import build, transformers_models
 from lowvit.models.card import Card, remembered_input_size
-from lowvit.models.huggingface import folder_of
+from lowvit.models.hub import folder_of
 from lowvit.models.processors import preprocessing_in
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.quantizer import outside_quantizers

@@ -1,18 +1,16 @@
-"""Open a timm or transformers folder, and fetch one from the hub."""
+"""Open a timm or transformers folder."""
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 from lowvit.console import log
-from lowvit.errors import LowvitError, first_line, suggestion
+from lowvit.errors import LowvitError, suggestion
 from lowvit.files import read_json
 from lowvit.models import hf_vit, transformers_models
 from lowvit.models.build import build, from_timm, load_weights, misfits, trial_run
@@ -21,7 +19,6 @@ from lowvit.models.limits import check_size
 from lowvit.models.processors import preprocessing_in
 from lowvit.quant.finite import check_finite
 
-_SETTINGS = ["*config.json", "*.index.json"]
 _UNREAD = ("mask_token", "num_batches_tracked", "position_ids")  # no output depends on these
 
 
@@ -32,6 +29,7 @@ class Changes(NamedTuple):
     kwargs: dict[str, Any]  # for timm's constructor, or transformers' config
     pretrained: bool = True  # whether a timm model's own weights are wanted
     weights: dict[str, Tensor] | None = None  # with transformers' names
+    trust_code: bool = False  # whether a folder that is a program may be run
 
 
 class Tower(NamedTuple):
@@ -168,30 +166,3 @@ def from_folder(folder: Path, changes: Changes) -> nn.Module:
         raise LowvitError(f"Could not load {folder}: {reason}. Restore or download its files.") from error
     Card.from_json(card_of(model).to_json(), folder)  # so that the files made from this model can be read back
     return model
-
-
-def download(hub_id: str) -> Path:
-    """``hub_id`` may end in ``@REVISION``."""
-    repository, _, revision = hub_id.partition("@")
-    try:
-        for weights in "model*.safetensors", "pytorch_model*.bin":
-            folder = Path(
-                snapshot_download(repository, revision=revision or None, allow_patterns=[*_SETTINGS, weights])
-            )
-            if any(folder.glob(weights)):
-                break
-    except Exception as error:  # the hub client's errors have no common base
-        raise LowvitError(
-            f"{hub_id} is not a file or folder, and the Hugging Face hub did not supply it ({type(error).__name__}: "
-            f"{first_line(error)}). Check the spelling and the network."
-        ) from error
-    return folder
-
-
-def folder_of(model: Any) -> Path | None:
-    """Where on this machine transformers loaded ``model`` from."""
-    if model.name_or_path and Path(model.name_or_path).is_dir():
-        return Path(model.name_or_path)
-    with suppress(OSError, ValueError):
-        return Path(snapshot_download(model.name_or_path, allow_patterns=_SETTINGS, local_files_only=True))
-    return None

@@ -40,13 +40,16 @@ def _without_far_ends(pixels: np.ndarray, target: list[int]) -> np.ndarray:
 
 
 def centre(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """The view that a model is evaluated on."""
+    """The view that a model is evaluated on. A ``crop_pct`` above 1 leaves a black border, as in timm."""
     height, width = preprocessing.size
-    target = [max(math.floor(side / preprocessing.crop_pct + 1e-6), side) for side in (height, width)]
+    target = [max(math.floor(side / preprocessing.crop_pct + 1e-6), 1) for side in (height, width)]
     if preprocessing.crop_mode == "center":
         pixels = _without_far_ends(pixels, target)
         rows, columns = pixels.shape[:2]
         target = [max(target[0], target[1] * rows // columns), max(target[1], target[0] * columns // rows)]
+    pixels = resize(pixels, (target[0], target[1]), preprocessing.interpolation)
+    if any(lacks := [max(side - has, 0) for side, has in zip(preprocessing.size, target, strict=True)]):
+        pixels = np.pad(pixels, [*((lack // 2, lack - lack // 2) for lack in lacks), (0, 0)])
     whole = round if preprocessing.crop_rounding == "even" else int
-    top, left = whole((target[0] - height) / 2), whole((target[1] - width) / 2)
-    return resize(pixels, (target[0], target[1]), preprocessing.interpolation)[top : top + height, left : left + width]
+    top, left = whole((len(pixels) - height) / 2), whole((pixels.shape[1] - width) / 2)
+    return pixels[top : top + height, left : left + width]

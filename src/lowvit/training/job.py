@@ -23,7 +23,7 @@ from lowvit.training.state import RunState
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
 _FREE = (
     "out resume data val_data image_root labels workers skip_unreadable download compile grad_accum_steps "
-    "exact_gradients save_every log_every preview_every keep_every"
+    "exact_gradients save_every log_every preview_every keep_every trust_code"
 )
 _MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a name or a path
 # Options that do nothing unless one of some others is given.
@@ -31,6 +31,7 @@ _NEEDS = {
     "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
     "reg freeze_above exact_gradients": ("wbits",),
     "reg_weight": ("reg",),
+    "trust_code": ("teacher",),
     "freeze_from": ("freeze_above",),
     "bitops_budget bitops_scaler settle_widths_at": ("learn_widths",),
     "temperature task_loss_weight": ("wbits", "abits", "teacher", "labels"),

@@ -62,7 +62,7 @@ def open_teachers(
             )
         return labels, None
     if options.teacher:
-        teacher = load(options.teacher)
+        teacher = load(options.teacher, trust_code=options.trust_code)
         check_comparable(teacher, options.teacher, student)
         return None, teacher.to(device)
     return None, None

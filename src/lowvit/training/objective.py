@@ -23,6 +23,8 @@ class TeacherOptions:
     teacher: str | None = None
     """Distil from this MODEL, run beside the student. With neither, a quantized model learns from its float self,
     and a float one from the images' labels."""
+    trust_code: bool = False
+    """Open a --teacher that is a C export of an earlier release, which runs the code in its folder."""
     label_type: LabelType | None = None
     """Decode --labels as this type. Default: what the store or the files' shape says."""
     num_crops: int | None = None

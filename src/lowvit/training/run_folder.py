@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import os
 import platform
 import shutil
 import subprocess
@@ -72,10 +73,17 @@ def logging_to(folder: Path, device: torch.device) -> Iterator[None]:
 
 def _git_state(folder: Path) -> dict[str, Any] | None:
     def git(*args: str) -> str:
-        return subprocess.run(["git", "-C", folder, *args], capture_output=True, text=True, errors="replace").stdout
+        environment = os.environ | {"LOWVIT_NOTHING": ""}
+        done = subprocess.run(["git", "-C", folder, *args], env=environment, capture_output=True, errors="replace")
+        return done.stdout
 
-    commit = shutil.which("git") and git("rev-parse", "--verify", "-q", "HEAD").strip()
-    return {"commit": commit, "changed": git("status", "--porcelain", "-uno").splitlines()} if commit else None
+    if not (commit := shutil.which("git") and git("rev-parse", "--verify", "-q", "HEAD").strip()):
+        return None
+    # The folder may be a stranger's, and git would run the programs that its settings name.
+    programs = ["core.fsmonitor", *git("config", "--name-only", "--get-regexp", r"^filter\.").splitlines()]
+    without = [f"--config-env={name}=LOWVIT_NOTHING" for name in programs]
+    changed = git(*without, "--no-optional-locks", "status", "--porcelain", "-uno", "--ignore-submodules")
+    return {"commit": commit, "changed": changed.splitlines()}
 
 
 def _cell(value: Any) -> Any:
@@ -86,7 +94,7 @@ def _cell(value: Any) -> Any:
 
 
 def write_options(folder: Path, options: dict[str, Any]) -> None:
-    options = dict(sorted((name, value) for name, value in options.items() if name != "resume"))
+    options = dict(sorted((name, value) for name, value in options.items() if name not in ("resume", "trust_code")))
     files.write_text(folder / CONFIG, yaml.safe_dump(options, allow_unicode=True))
     files.write_text(folder / "options.txt", "".join(f"{name:20} {value}\n" for name, value in options.items()))
     table = io.StringIO()

@@ -16,14 +16,14 @@ from lowvit.training.chance import warn_if_near_chance
 from lowvit.training.evaluation import check_comparable, evaluate, numbers
 
 
-def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None) -> nn.Module | None:
+def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None, trust_code: bool) -> nn.Module | None:
     """The float model to compare with. A classifier needs none."""
     card = card_of(model)
     if isinstance(reference, nn.Module):
         check_comparable(reference, "the reference", model)
         return reference
     if reference:
-        judge = load(reference)
+        judge = load(reference, trust_code=trust_code)
         if not task_of(card).reads_labels and card_of(judge).preprocessing.size != card.preprocessing.size:
             judge = load(reference, img_size=card.preprocessing.size)  # or it would give other patches
         check_comparable(judge, reference, model)

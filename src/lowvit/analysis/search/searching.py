@@ -24,6 +24,7 @@ from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits
 from lowvit.errors import LowvitError, check_range
+from lowvit.export.c import building
 from lowvit.export.c.tracing import trace_steps
 from lowvit.export.exporters import EXPORTERS
 from lowvit.export.sizes import SizedFormat, Sizes, widths_in
@@ -174,6 +175,8 @@ def search(
     own = {"wbits": 4, "abits": MAX_BITS, "calib": "quick", "epochs": 0, "model": model}
     shared = {name: getattr(options, name) for name in ("out", "calib_images", "exclude", "seed")}
     job, run = Job.of(own | shared | vars(settings) | vars(data)), options.out
+    if options.format == "c":
+        building.runtime()  # without a compiler, the result could not be checked
     if not (run / FILE).exists():
         if (run / LAST).exists():
             raise LowvitError(f"{run} already holds a run that is not from a search. Choose another --out.")

@@ -1,4 +1,4 @@
-"""Build an exported folder's library in a cache, so that the folder stays fit to be copied to another machine."""
+"""Build lowvit's runtime in a cache, once for all models."""
 
 import ctypes
 import hashlib
@@ -13,9 +13,9 @@ from pathlib import Path
 
 from lowvit import files
 from lowvit.errors import LowvitError
-from lowvit.export.c.sources.model import Model
 
-_SETTINGS = ("CC", "CFLAGS", "LDFLAGS", "THREADS")  # that the Makefile takes from the environment
+SOURCES = Path(__file__).with_name("sources")
+_SPOILERS = ("CFLAGS", "LDFLAGS", "THREADS", "MAKEFLAGS", "GNUMAKEFLAGS", "MAKEFILES")  # make reads the environment
 
 
 def missing_tool() -> str | None:
@@ -23,51 +23,42 @@ def missing_tool() -> str | None:
     return next((tool for tool in (compiler, "make") if not shutil.which(tool)), None)
 
 
-def _sources_in(folder: Path) -> dict[str, bytes]:
-    """What the library is built from."""
-    paths = [folder / "Makefile", folder / "model.c", folder / "model.h", *sorted(folder.glob("runtime/*.[ch]"))]
+def sources_in(folder: Path, *names: str) -> dict[str, bytes]:
+    """The Makefile, the runtime, and the files in ``names``."""
+    paths = [*(folder / name for name in ("Makefile", *names)), *sorted(folder.glob("runtime/*.[ch]"))]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def _key(sources: Mapping[str, bytes]) -> str:
-    described = sorted(sources.items()), platform.platform(), [os.environ.get(name) for name in _SETTINGS]
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:24]
-
-
-def _library_for(sources: Mapping[str, bytes]) -> Path:
-    """The kernels are the same for every model, and are compiled once."""
-    cache = files.cache_folder() / _key({name: text for name, text in sources.items() if not name.startswith("model.")})
-    if (library := cache / f"{_key(sources)}.so").exists():
-        return library
+def _make(sources: Mapping[str, bytes], target: str, library: Path) -> None:
     if tool := missing_tool():
         raise LowvitError(f"Running a C export needs {tool}, which was not found. Install a C compiler and make.")
+    environment = {name: value for name, value in os.environ.items() if name not in _SPOILERS}
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "runtime").mkdir()
+        (folder := Path(name)).joinpath("runtime").mkdir()
         for source, text in sources.items():
             (folder / source).write_bytes(text)
-        for compiled in cache.glob("*.o"):
-            shutil.copyfile(compiled, folder / "runtime" / compiled.name)
-        made = subprocess.run(["make", "-j2", "libmodel.so"], cwd=folder, capture_output=True, errors="replace")
+        made = subprocess.run(
+            ["make", "-j2", target], cwd=folder, env=environment, capture_output=True, errors="replace"
+        )
         if made.returncode:
             lines = made.stderr.splitlines()
             cause = next((line for line in lines if "error" in line), lines[-1] if lines else "make failed")
-            raise LowvitError(f"The C code did not compile: {cause}. Check CC and CFLAGS, or export the model again.")
-        results = {cache / path.name: path for path in folder.glob("runtime/*.o")} | {library: folder / "libmodel.so"}
-        for kept, path in results.items():
-            if not kept.exists():
-                with files.atomic(kept) as scratch:
-                    shutil.copy(path, scratch)
+            raise LowvitError(f"The C code did not compile: {cause}. Set CC to GCC or Clang, with no flags.")
+        with files.atomic(library) as scratch:
+            shutil.copy(folder / target, scratch)
+
+
+def library_from(sources: Mapping[str, bytes], target: str) -> Path:
+    described = sorted(sources.items()), platform.platform(), os.environ.get("CC")
+    library = files.cache_folder() / f"{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.so"
+    if not library.exists():
+        _make(sources, target, library)
+    try:
+        ctypes.CDLL(str(library))
+    except OSError as error:
+        raise LowvitError(f"The built library does not load here: {error}. Unset CC if it cross-compiles.") from error
     return library
 
 
-def built(folder: Path, kernels: str | None = None) -> Model:
-    with files.reading(folder):
-        library = _library_for(_sources_in(folder))
-        try:
-            ctypes.CDLL(str(library))
-        except OSError as error:
-            raise LowvitError(
-                f"The built library does not load here: {error}. Unset CC if it cross-compiles."
-            ) from error
-        return Model(folder, library, kernels)
+def runtime() -> Path:
+    return library_from(sources_in(SOURCES), "liblowvit.so")

@@ -1,7 +1,7 @@
 """Where in the workspace each matrix lies. Those that are not needed at the same time share their memory."""
 
-from lowvit.export.c.steps import Linear, Matrix, Program
-from lowvit.export.c.weights import CACHE_LINE, PANEL, padded
+from lowvit.export.c.steps import Linear, Matrix, Program, Rows, Step
+from lowvit.export.c.weights import CACHE_LINE, PANEL, RUN, padded
 
 
 def stride_of(matrix: Matrix) -> int:
@@ -18,10 +18,26 @@ def _bytes(matrix: Matrix) -> int:
     return _rows_bytes(matrix) + padded(8 * matrix.rows * matrix.by_token, CACHE_LINE)
 
 
+def _scratch_bytes(step: Step) -> int:
+    """As scratch.h divides a thread's own memory. The runtime refuses a file that allows too little."""
+    if isinstance(step, Rows):
+        parts = [4 * max(1, min(8, 3072 // step.target.width)) * stride_of(step.target), 256]
+    elif isinstance(step, Linear):
+        parts = [64 * padded(step.source.width, RUN), 4 * 24 * 64]
+    else:
+        keys, features = (
+            padded(n, PANEL) for n in (len(step.k.table) // step.windows, step.target.width // step.heads)
+        )
+        parts = [12 * features + CACHE_LINE, 2 * keys * features, 4 * keys, 4 * features, 48 * keys]
+        parts += [12 * keys + CACHE_LINE, 48 * max(keys, features)]
+        parts += [4 * len(step.q.table) // step.windows * keys] * (step.biases is not None)
+    return sum(padded(part, CACHE_LINE) for part in parts)
+
+
 class Memory:
     def __init__(self, program: Program) -> None:
         self.starts: dict[Matrix, int] = {}
-        self.bytes = 0
+        self.bytes, self.thread_bytes = 0, max(map(_scratch_bytes, program.steps))
         last_read = {matrix: index for index, step in enumerate(program.steps) for matrix in step.reads()}
         alive: list[Matrix] = []
         for index, step in enumerate(program.steps):

@@ -1,14 +1,15 @@
-"""weights.bin: codes at their true width in the kernels' order, and the floats and tables that the steps read."""
+"""weights.bin: codes at their true width in the kernels' order, the steps, and the floats and tables they read."""
 
 import hashlib
 
 import numpy as np
 from torch import Tensor
 
+from lowvit import seals
 from lowvit.export.c.steps import refused
 
 PANEL, GROUP, RUN, CACHE_LINE = 16, 4, 32, 64  # as in steps.h
-_MARK = b"lowvit weights\n"
+_START = b"lowvit weights\n\0" + seals.BLANK.encode().ljust(32, b"\0")  # of the header in steps.h
 _LARGEST_SUM = 2**15 - 1
 
 
@@ -51,12 +52,22 @@ def rounds_for(top: int, codes: np.ndarray) -> int:
     return 0
 
 
+def fletcher(content: bytes) -> bytes:
+    """Fletcher's two sums, over 32-bit words."""
+    sums = np.frombuffer(content, "<u4").cumsum(dtype=np.uint64)
+    return np.array([sums[-1], sums.sum()], "<u8").tobytes()
+
+
+def checksum_in(content: bytes) -> tuple[int, int]:
+    first, second = np.frombuffer(content, "<u8", 2, len(_START)).tolist()
+    return first, second
+
+
 class Weights:
     """Each part starts a cache line, and equal parts are stored once."""
 
     def __init__(self) -> None:
-        self.content, self.positions = bytearray(), dict[bytes, int]()
-        self.add(_MARK)  # so that no part is at 0
+        self.content, self.positions = bytearray(2 * CACHE_LINE), dict[bytes, int]()  # with room for the header
 
     def add(self, part: bytes) -> int:
         if (key := hashlib.sha256(part).digest()) not in self.positions:
@@ -78,8 +89,7 @@ class Weights:
         packed = [pack_panel(panel, width) for panel, width in zip(np.split(rows, len(widths)), widths, strict=True)]
         return self.add(np.cumsum([self.add(b"".join(packed)), *map(len, packed)]).astype("<u4").tobytes())
 
-    def finished(self) -> tuple[bytes, tuple[int, int]]:
-        """With room for a vector to be read past the last part, and Fletcher's two sums."""
-        content = bytes(self.content) + bytes(CACHE_LINE)
-        sums = np.frombuffer(content, "<u4").cumsum(dtype=np.uint64)
-        return content, (int(sums[-1]), int(sums.sum()))
+    def finished(self, header: bytes) -> bytes:
+        """``header`` is its fields after the checksum. There is room for a vector to be read past the last part."""
+        summed = header.ljust(CACHE_LINE, b"\0") + self.content[2 * CACHE_LINE :] + bytes(CACHE_LINE)
+        return _START + fletcher(summed) + summed

@@ -8,7 +8,7 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from lowvit import files
+from lowvit import files, seals
 from lowvit.errors import LowvitError, first_line
 from lowvit.export.exported import ExportedModel
 from lowvit.export.onnx import quant_nodes
@@ -16,7 +16,8 @@ from lowvit.models.card import Card
 
 VERSION = 1
 INPUT = "images"
-MARK = rb"\n\x0elowvit_version\x12"  # that key of the metadata, as protobuf writes it
+# The mark is a key of the metadata, as protobuf writes it.
+KIND = seals.Kind("an ONNX file from lowvit", rb"\n\x0elowvit_version\x12")
 
 
 def open_session(model: Path | bytes, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
@@ -25,7 +26,7 @@ def open_session(model: Path | bytes, options: ort.SessionOptions | None = None)
 
 def metadata(card: Card | None, format: str) -> dict[str, str]:
     """Each value is JSON."""
-    values = {"lowvit_version": VERSION, "format": format, **(card.to_json() if card else {})}
+    values = {"lowvit_version": VERSION, "seal": seals.BLANK, "format": format, **(card.to_json() if card else {})}
     return {key: json.dumps(value) for key, value in values.items()}
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvit.console import log
-from lowvit.errors import LowvitError, some
+from lowvit.errors import FellShort, some
 from lowvit.export.onnx.check import differing_layers
 from lowvit.export.onnx.lowering import Lowered
 from lowvit.export.onnx.model import INPUT
@@ -38,7 +37,7 @@ def compiled(graph: bytes, shape: list[int] | None = None, **settings: Any) -> A
         return core.compile_model(model, "CPU", _EXACT | settings)
     except RuntimeError as error:
         reason = " ".join(str(error).split())[-300:]  # its messages end with the cause
-        raise LowvitError(f"The file is written for ONNX Runtime, but OpenVINO refuses it: {reason}") from error
+        raise FellShort(f"The file is written for ONNX Runtime, but OpenVINO refuses it: {reason}") from error
 
 
 def float_layers(model: Any) -> int:
@@ -48,14 +47,13 @@ def float_layers(model: Any) -> int:
     return sum(node["runtimePrecision"].astype(str) not in ("i8", "u8") for node in layers)
 
 
-def warn_of_differences(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
-    """No error, because the file is right, and may be for another processor or another runtime."""
+def check(model: nn.Module, lowered: Lowered, images: Tensor) -> None:
     graph, names = lowered.exposing(lowered.between_layers())
     found = compiled(graph)(images.numpy())
     values = {INPUT: images} | {name: torch.from_numpy(found[index]) for index, name in enumerate(names)}
     with evaluating(model):
         if differing := differing_layers(model, lowered, values):
-            log.warning(
-                "On this processor, OpenVINO differs from the model in %s. Score the file there before you ship it.",
-                some(differing, 2),
+            raise FellShort(
+                f"The file is written, and ONNX Runtime agrees with it. But on this processor OpenVINO differs from "
+                f"the model in {some(differing, 2)}. Make the model with --target qdq, or do not run it in OpenVINO."
             )

@@ -10,13 +10,14 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from lowvit import files
+from lowvit import seals
 from lowvit.console import log
 from lowvit.errors import LowvitError
+from lowvit.export.onnx import openvino
 from lowvit.export.onnx.check import check_kernels, check_layers, run_in_onnx_runtime
 from lowvit.export.onnx.integer import IntegerLowering
 from lowvit.export.onnx.lowering import Lowered, Lowering
-from lowvit.export.onnx.model import metadata
+from lowvit.export.onnx.model import KIND, metadata
 from lowvit.export.onnx.qdq import QdqLowering
 from lowvit.export.onnx.qonnx import QonnxLowering, run_in_qonnx
 from lowvit.export.onnx.skeleton import Skeleton, export_skeleton
@@ -77,6 +78,7 @@ def _dialect(format: str, model: nn.Module, batch_size: int | None) -> Dialect:
 def write_checked(
     model: nn.Module, card: Card | None, path: Path, example: Tensor, format: str, batch_size: int | None
 ) -> tuple[Skeleton, Lowered]:
+    seals.check_replaceable(path, KIND)
     dialect = _dialect(format, model, batch_size)
     batch_size = batch_size or dialect.batch_size
     # A free batch size is checked at another than was traced.
@@ -91,6 +93,8 @@ def write_checked(
     if lowered.float_products:
         log.warning("%d products have a float operand, and so run in float.", lowered.float_products)
     log.info("%d products have integer operands.", lowered.integer_products)
-    with files.atomic(path) as scratch:
-        scratch.write_bytes(lowered.proto.SerializeToString())
+    seals.write(path, lowered.proto.SerializeToString(), KIND)
+    if format == "qdq" and find_spec("openvino"):  # the file stays, since it may be for another runtime
+        with torch.autocast("cpu", enabled=False):
+            openvino.check(model, lowered, images)
     return skeleton, lowered

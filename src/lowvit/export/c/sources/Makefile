@@ -1,35 +1,39 @@
 # `make` builds ./run and libmodel.so. To cross-compile: make CC=aarch64-linux-gnu-gcc. Without pthreads: make THREADS=0.
-CFLAGS ?= -O2
 THREADS ?= 1
 
-# Without contraction, all kernels give the same bits. Never add -ffast-math: it undoes the rounding to codes.
-NEEDED = -std=c11 -Wall -Wextra -fPIC -ffp-contract=off -fno-math-errno
-NEEDED += $(if $(filter 0,$(THREADS)),-DLOWVIT_NO_THREADS,-pthread)
+# Yours come after -O2, and before those that make all kernels give the same bits.
+FLAGS = -O2 $(CFLAGS) -std=c11 -Wall -Wextra -fPIC -ffp-contract=off -fno-math-errno
+FLAGS += -fno-associative-math -fno-reciprocal-math
+FLAGS += $(if $(filter 0,$(THREADS)),-DLOWVIT_NO_THREADS,-pthread)
 
 MACHINE := $(shell $(CC) -dumpmachine)
 KERNELS = plain
 KERNELS += $(if $(filter x86_64% amd64%,$(MACHINE)),avx2 avx512)
 KERNELS += $(if $(filter aarch64% arm64%,$(MACHINE)),neon neon_dot)
-FOR_avx2 = -mavx2 -mfma
-FOR_avx512 = -mavx512f -mavx512bw -mavx512vnni -mfma
+# GCC for Windows needs these: see runtime/product.h. Clang's name for the machine ends otherwise.
+UNALIGNED = -Wa,-muse-unaligned-vector-move -DUNALIGNED_MOVES
+FOR_x86 = -mfma $(if $(filter %-mingw32 %-cygwin %-msys,$(MACHINE)),$(UNALIGNED))
+FOR_avx2 = -mavx2 $(FOR_x86)
+FOR_avx512 = -mavx512f -mavx512bw -mavx512vnni $(FOR_x86)
 FOR_neon_dot = -march=armv8.2-a+dotprod
 
-OBJECTS = model.o runtime/lowvit.o $(KERNELS:%=runtime/%.o)
+RUNTIME = runtime/lowvit.o runtime/check.o $(KERNELS:%=runtime/%.o)
 
 all: run libmodel.so
 
-run: run.o $(OBJECTS)
-	$(CC) $(NEEDED) $(CFLAGS) $(LDFLAGS) -o $@ $^ -lm
+run: run.o model.o $(RUNTIME)
+	$(CC) $(FLAGS) $(LDFLAGS) -o $@ $^ -lm
 
-libmodel.so: $(OBJECTS)
-	$(CC) $(NEEDED) $(CFLAGS) $(LDFLAGS) -shared -o $@ $^ -lm
+libmodel.so: model.o
+libmodel.so liblowvit.so: $(RUNTIME)
+	$(CC) $(FLAGS) $(LDFLAGS) -shared -o $@ $^ -lm
 
 %.o: %.c $(wildcard runtime/*.h)
-	$(CC) $(NEEDED) $(CFLAGS) $(FOR_$(notdir $*)) -c -o $@ $<
+	$(CC) $(FLAGS) $(FOR_$(notdir $*)) -c -o $@ $<
 
 model.o run.o: model.h
 
 clean:
-	rm -f run libmodel.so *.o runtime/*.o
+	rm -f run libmodel.so liblowvit.so run.o model.o runtime/*.o
 
 .PHONY: all clean

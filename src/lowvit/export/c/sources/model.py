@@ -7,26 +7,27 @@ python model.py IMAGE --ppm FILE    writes the image as ./run takes it
 import argparse
 import ctypes
 import json
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+import math
+import re
+import zlib
+from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
+
+from lowvit.data.photos import read_photo
 
 HERE = Path(__file__).resolve().parent
 MOST_THREADS = 64
 
 
-class _Output(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("start", c_size_t), ("count", c_size_t), ("axes", c_int), ("shape", c_int * 4))
-
-
 class _Network(ctypes.Structure):
     _fields_ = (
-        *((name, c_int) for name in ("height", "width", "output_count", "class_count", "step_count")),
-        ("outputs", POINTER(_Output)),
-        ("classes", POINTER(c_char_p)),
-        ("output_floats", c_size_t),
+        *((name, c_int) for name in ("channels", "height", "width", "output_count", "class_count")),
+        *((name, c_void_p) for name in ("outputs", "classes")),
+        *((name, c_size_t) for name in ("output_floats", "weights_bytes", "shared_bytes", "thread_bytes")),
+        ("checksum", c_uint64 * 2),
     )
 
 
@@ -41,33 +42,34 @@ class Model:
         self.library = c = ctypes.CDLL(str(library or Path(folder, "libmodel.so").resolve()))
         c.lowvit_message.restype = c.lowvit_kernels_name.restype = c_char_p
         c.lowvit_workspace_bytes.restype = c_size_t
-        self.network, self.handle = _Network.in_dll(c, "model_network"), (c_void_p * 3)()
+        self.network, self.handle, card = _Network(), (c_void_p * 3)(), read_card(folder)
         self.weights = np.fromfile(Path(folder, "weights.bin"), np.uint8)
-        weights = pointer(self.weights), c_size_t(len(self.weights))
-        self._check(c.lowvit_open(self.handle, ctypes.byref(self.network), *weights, kernels and kernels.encode()))
-        self.kernels = c.lowvit_kernels_name(self.handle).decode()
-        self.channels = len(read_card(folder)["preprocessing"]["mean"])
+        described = ctypes.byref(self.network), pointer(self.weights), c_size_t(len(self.weights))
+        self._check(c.lowvit_describe(*described))
+        self._check(c.lowvit_open(self.handle, *described, kernels and kernels.encode()))
+        self.kernels, self.shapes = c.lowvit_kernels_name(self.handle).decode(), card["outputs"]
+        is_whole = sum(map(math.prod, self.shapes.values())) == self.network.output_floats
+        if card["checksum"] != "{:016x}{:016x}".format(*self.network.checksum) or not is_whole:
+            raise ValueError("The weights belong to another model than card.json. Copy both from the same export")
 
     def _check(self, status: int) -> None:
         if status:
             raise ValueError(self.library.lowvit_message(status).decode())
 
     def workspace(self, threads: int) -> np.ndarray:
-        return np.empty(self.library.lowvit_workspace_bytes(ctypes.byref(self.network), threads), np.uint8)
+        return np.zeros(self.library.lowvit_workspace_bytes(ctypes.byref(self.network), threads), np.uint8)
 
     def named(self, floats: np.ndarray) -> dict[str, np.ndarray]:
-        outputs = self.network.outputs[: self.network.output_count]
-        return {o.name.decode(): floats[o.start : o.start + o.count].reshape(o.shape[: o.axes]) for o in outputs}
+        parts = np.split(floats, np.cumsum([math.prod(shape) for shape in self.shapes.values()])[:-1])
+        return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def __call__(self, image: np.ndarray, threads: int = 1) -> dict[str, np.ndarray]:
         """``image`` is uint8 RGB (height, width, 3), or normalised floats (channels, height, width)."""
         is_rgb, size = image.dtype == np.uint8, (self.network.height, self.network.width)
-        if image.shape != (shape := (*size, 3) if is_rgb else (self.channels, *size)):
+        if image.shape != (shape := (*size, 3) if is_rgb else (self.network.channels, *size)):
             raise ValueError(f"The model takes {image.dtype} images of shape {shape}, not {image.shape}.")
         image = np.ascontiguousarray(image, np.uint8 if is_rgb else np.float32)
-        if not (is_rgb or np.isfinite(image).all()):
-            raise ValueError("The image holds values that are not finite.")
-        floats, workspace = np.empty(self.network.output_floats, np.float32), self.workspace(threads)
+        floats, workspace = np.zeros(self.network.output_floats, np.float32), self.workspace(threads)
         run = self.library.lowvit_run_rgb if is_rgb else self.library.lowvit_run_floats
         self._check(run(self.handle, *map(pointer, (image, floats, workspace)), c_size_t(len(workspace)), threads))
         return self.named(floats)
@@ -78,38 +80,56 @@ def read_card(folder: Path | str = HERE) -> dict:
 
 
 def pixels_of(path: Path | str, folder: Path | str = HERE) -> np.ndarray:
-    """An 8-bit photo, resized and cropped as the model's card says."""
-    how, photo = read_card(folder)["preprocessing"], ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    """A photo as 8-bit RGB, resized and cropped as the model's card says."""
+    how = read_card(folder)["preprocessing"]
     height, width = how["size"]
-    rows, columns = (max(int(side / how["crop_pct"] + 1e-6), side) for side in (height, width))
+    with Image.open(path) as opened:
+        photo = Image.fromarray(read_photo(opened, 3 * max(height, width)))
+    rows, columns = (max(int(side / how["crop_pct"] + 1e-6), 1) for side in (height, width))
     if how["crop_mode"] == "center":
         rows, columns = (
             max(rows, columns * photo.height // photo.width),
             max(columns, rows * photo.width // photo.height),
         )
-    whole = round if how["crop_rounding"] == "even" else int
-    top, left = whole((rows - height) / 2), whole((columns - width) / 2)
+    whole, kept = round if how["crop_rounding"] == "even" else int, (min(width, columns), min(height, rows))
+    left, top = whole((columns - kept[0]) / 2), whole((rows - kept[1]) / 2)
     across, down = photo.width / columns, photo.height / rows
-    right, bottom = min((left + width) * across, photo.width), min((top + height) * down, photo.height)
-    method = Image.Resampling[how["interpolation"].upper()]
-    return np.asarray(photo.resize((width, height), method, (left * across, top * down, right, bottom)))
+    right, bottom = min((left + kept[0]) * across, photo.width), min((top + kept[1]) * down, photo.height)
+    photo = photo.resize(
+        kept, Image.Resampling[how["interpolation"].upper()], (left * across, top * down, right, bottom)
+    )
+    lacks = height - photo.height, width - photo.width  # with a crop_pct above 1
+    return np.pad(np.asarray(photo), [*((lack // 2, lack - lack // 2) for lack in lacks), (0, 0)])
+
+
+def _as_ppm(pixels: bytes, width: int, height: int) -> bytes:
+    return b"P6\n# model.py %08x\n%d %d\n255\n%s" % (zlib.crc32(pixels), width, height, pixels)
+
+
+def write_ppm(path: Path, pixels: np.ndarray) -> None:
+    """Only an unchanged file from here is replaced."""
+    if path.is_file() and (old := path.read_bytes()):
+        parts = re.fullmatch(rb"(?s)P6\n#[^\n]*\n(\d+) (\d+)\n255\n(.*)", old)
+        if not parts or old != _as_ppm(parts[3], int(parts[1]), int(parts[2])):
+            raise ValueError(f"{path} exists and is not as model.py wrote it, so it is not replaced. Choose another.")
+    path.write_bytes(_as_ppm(pixels.tobytes(), pixels.shape[1], pixels.shape[0]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("image")
-    parser.add_argument("--ppm", metavar="FILE")
+    parser.add_argument("--ppm", metavar="FILE", type=Path)
     args = parser.parse_args()
     try:
         pixels, classes = pixels_of(args.image), read_card()["classes"]
         if args.ppm:
-            return Image.fromarray(pixels).save(args.ppm, "PPM")
+            return write_ppm(args.ppm, pixels)
         if not (HERE / "libmodel.so").exists():
             raise OSError(f"The model is not built. Run make in {HERE}.")
         for name, values in Model()(pixels).items():
             is_class = name == "logits" and len(classes) > 1 and values.shape == (len(classes),)
             print(repr(classes[values.argmax()]) if is_class else f"{name} {values.shape}: {values.ravel()[:8]} ...")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         parser.exit(1, f"{error}\n")
 
 

@@ -1,5 +1,5 @@
 // Runs the model on one image, and prints its answer.
-#define _POSIX_C_SOURCE 200809L
+#define _XOPEN_SOURCE 700
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -15,12 +15,13 @@
 
 #include "model.h"
 
-static const char USAGE[] = "Usage: run [-t THREADS] [-k KERNELS] [-w WEIGHTS] [-n REPEATS] [-o FLOATS] IMAGE.ppm\n"
-                            "  -t  threads to run on. Default: 1\n"
-                            "  -k  plain, avx2, avx512-vnni, neon or neon-dot. Default: the fastest that runs here\n"
-                            "  -w  the weights. Default: weights.bin beside this program\n"
-                            "  -n  run this often, and give the shortest time\n"
-                            "  -o  also write all outputs to this file, as float32";
+static const char USAGE[] =
+    "Usage: run [-t THREADS] [-k KERNELS] [-w WEIGHTS] [-n REPEATS] [-o FLOATS] IMAGE.ppm\n"
+    "  -t  threads to run on. Default: 1\n"
+    "  -k  plain, avx2, avx512-vnni, neon or neon-dot. Default: the fastest that runs here\n"
+    "  -w  the weights. Default: weights.bin beside this program\n"
+    "  -n  run this often, and give the shortest time\n"
+    "  -o  also write all outputs to this file, as float32. A file of another size is not replaced";
 
 static _Noreturn void fail(const char *format, ...) {
   va_list values;
@@ -37,6 +38,33 @@ static int positive(char flag, const char *text) {
   if (*end || number < 1 || number > 1000000)
     fail("-%c takes a whole number from 1 to 1000000, not '%s'.", flag, text);
   return (int)number;
+}
+
+// The shell may have found this program through PATH, or by a link.
+static const char *weights_beside(const char *program) {
+  static char path[4096];
+  const char *folders = strchr(program, '/') ? NULL : getenv("PATH");
+  snprintf(path, sizeof path, "%s", program);
+  for (struct stat facts; folders; folders = strchr(folders, ':') ? strchr(folders, ':') + 1 : NULL) {
+    const int length = (int)strcspn(folders, ":");
+    snprintf(path, sizeof path, "%.*s%s%s", length, folders, length ? "/" : "", program);
+    if (!access(path, X_OK) && !stat(path, &facts) && S_ISREG(facts.st_mode))
+      break;
+  }
+  char *real = realpath(path, NULL);
+  if (!real)
+    fail("Could not tell which folder %s is in. Name the weights with -w.", program);
+  snprintf(path, sizeof path, "%.*sweights.bin", (int)(strrchr(real, '/') + 1 - real), real);
+  free(real);
+  return path;
+}
+
+// Bare floats have no room for a seal, so an earlier output is known by its size.
+static void check_replaceable(const char *path) {
+  struct stat facts;
+  if (!stat(path, &facts) && S_ISREG(facts.st_mode) && facts.st_size &&
+      facts.st_size != (off_t)(MODEL_OUTPUT_FLOATS * sizeof(float)))
+    fail("%s exists and is not an output of this model, so it is not replaced. Choose another name.", path);
 }
 
 static const void *map_weights(const char *path, size_t *bytes) {
@@ -140,9 +168,7 @@ int main(int argc, char **argv) {
   static uint8_t pixels[MODEL_HEIGHT * MODEL_WIDTH * 3];
   static float outputs[MODEL_OUTPUT_FLOATS];
   static void *workspace;
-  char beside[4096];
-  const char *slash = strrchr(argv[0], '/'), *path = beside, *kernels = NULL, *floats_path = NULL, *image = NULL;
-  snprintf(beside, sizeof beside, "%.*sweights.bin", slash ? (int)(slash + 1 - argv[0]) : 0, argv[0]);
+  const char *path = NULL, *kernels = NULL, *floats_path = NULL, *image = NULL;
   int threads = 1, repeats = 1;
   for (int i = 1; i < argc; i++) {
     const char *word = argv[i];
@@ -159,10 +185,12 @@ int main(int argc, char **argv) {
   }
   if (!image)
     fail("%s", USAGE);
+  if (floats_path)
+    check_replaceable(floats_path);
   read_ppm(image, pixels, sizeof pixels);
 
   size_t bytes;
-  const void *weights = map_weights(path, &bytes);
+  const void *weights = map_weights(path = path ? path : weights_beside(argv[0]), &bytes);
   lowvit_model model;
   lowvit_status status = lowvit_open(&model, &model_network, weights, bytes, kernels);
   if (status)

@@ -36,11 +36,12 @@ static void multiply(const product *p, const uint8_t *codes, const int8_t *panel
 #include "linear.h"
 #include "rows.h"
 
+#define RUNNER(name)                                                                                                   \
+  static void name##_runner(const worker *w, const void *fields) { run_##name(w, fields); }
+OPERATORS(RUNNER)
+
 static void run_step(const worker *w, const step *s) {
-  if (s->kind == ROWS)
-    run_rows(w, &s->rows);
-  else if (s->kind == LINEAR)
-    run_linear(w, &s->linear);
-  else
-    run_attention(w, &s->attention);
+#define ENTRY(name) name##_runner,
+  static void (*const runners[])(const worker *, const void *) = {OPERATORS(ENTRY)};
+  runners[s->kind](w, w->weights + s->fields);
 }

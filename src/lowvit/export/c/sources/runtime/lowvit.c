@@ -1,7 +1,7 @@
 // Checks the arguments, picks the kernels, and takes each thread through the steps.
 #include <string.h>
 
-#include "scratch.h"
+#include "steps.h"
 
 #ifndef LOWVIT_NO_THREADS
 #include <pthread.h>
@@ -33,16 +33,11 @@ static int usable_kernels(const kernel_set *sets[3]) {
   return count;
 }
 
-// Fletcher's two sums, over 32-bit words.
-static bool has_checksum(const uint8_t *bytes, size_t count, const uint64_t expected[2]) {
-  uint64_t sum = 0, sum_of_sums = 0;
-  for (size_t at = 0; at < count; at += sizeof(uint32_t)) {
-    uint32_t word;
-    memcpy(&word, bytes + at, sizeof word);
-    sum += word;
-    sum_of_sums += sum;
-  }
-  return sum == expected[0] && sum_of_sums == expected[1];
+// A checksum can be forged, so the sizes that the caller allocates by are compared too.
+static bool is_same(const lowvit_network *a, const lowvit_network *b) {
+  return a->checksum[0] == b->checksum[0] && a->checksum[1] == b->checksum[1] && a->channels == b->channels &&
+         a->height == b->height && a->width == b->width && a->output_floats == b->output_floats &&
+         a->shared_bytes == b->shared_bytes && a->thread_bytes == b->thread_bytes;
 }
 
 lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, const void *weights, size_t bytes,
@@ -54,9 +49,11 @@ lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, co
     return LOWVIT_NULL_ARGUMENT;
   if (bytes != network->weights_bytes)
     return LOWVIT_WRONG_SIZE;
-  if ((uintptr_t)weights % sizeof(float))
-    return LOWVIT_MISALIGNED;
-  if (!has_checksum(weights, bytes, network->checksum))
+  lowvit_network found;
+  const lowvit_status status = lowvit_describe(&found, weights, bytes);
+  if (status)
+    return status;
+  if (!is_same(network, &found))
     return LOWVIT_WRONG_WEIGHTS;
   const kernel_set *sets[3];
   for (int i = usable_kernels(sets) - 1; i >= 0; i--)
@@ -71,15 +68,6 @@ const char *lowvit_kernels_name(const lowvit_model *model) {
   return model && model->kernels ? model->kernels->name : "none";
 }
 
-static size_t bytes_for_a_thread(const lowvit_network *network) {
-  size_t largest = 0;
-  for (int i = 0; i < network->step_count; i++) {
-    size_t bytes = scratch_bytes(&network->steps[i]);
-    largest = bytes > largest ? bytes : largest;
-  }
-  return largest;
-}
-
 size_t lowvit_workspace_bytes(const lowvit_network *network, int threads) {
   if (!network || threads < 1 || threads > LOWVIT_MOST_THREADS)
     return 0;
@@ -87,7 +75,8 @@ size_t lowvit_workspace_bytes(const lowvit_network *network, int threads) {
   if (threads > 1)
     return 0;
 #endif
-  return CACHE_LINE + network->shared_bytes + threads * bytes_for_a_thread(network);
+  const uint64_t bytes = CACHE_LINE + (uint64_t)network->shared_bytes + (uint64_t)threads * network->thread_bytes;
+  return bytes == (size_t)bytes ? (size_t)bytes : 0;
 }
 
 static worker first_worker(const lowvit_model *model, const uint8_t *pixels, const float *image, float *outputs,
@@ -140,9 +129,9 @@ static int take_task(const worker *w, int64_t count) {
 
 static void *work(void *argument) {
   worker w = *(const worker *)argument;
-  for (; w.step < w.network->step_count && meet(w.team, (w.step + 1) * w.threads); w.step++) {
+  for (; w.step < header_of(w.weights)->step_count && meet(w.team, (w.step + 1) * w.threads); w.step++) {
     atomic_store(&w.team->shares[w.thread].taken[(w.step + 1) % 2], 0);
-    w.team->kernels->run(&w, &w.network->steps[w.step]);
+    w.team->kernels->run(&w, steps_of(w.weights) + w.step);
   }
   return NULL;
 }
@@ -151,11 +140,10 @@ static lowvit_status run_together(const kernel_set *kernels, worker first) {
   team team = {.kernels = kernels};
   first.team = &team;
   member members[LOWVIT_MOST_THREADS];
-  size_t bytes = bytes_for_a_thread(first.network);
   for (int i = 0; i < first.threads; i++) {
     members[i] = (member){.worker = first};
     members[i].worker.thread = i;
-    members[i].worker.scratch += i * bytes;
+    members[i].worker.scratch += i * first.network->thread_bytes;
   }
   int started = 1;
   while (started < first.threads && !pthread_create(&members[started].thread, NULL, work, &members[started].worker))
@@ -179,6 +167,16 @@ int lowvit_next_task(const worker *w, int count, int last) {
   return last + 1 < count ? last + 1 : -1;
 }
 
+// Rounding to codes would hide a NaN. Adding 1 to an exponent of all ones carries into the sign.
+static bool is_finite(const lowvit_network *network, const float *image) {
+  uint32_t carries = 0, word;
+  for (size_t i = 0, count = (size_t)network->channels * network->height * network->width; i < count; i++) {
+    memcpy(&word, image + i, sizeof word);
+    carries |= (word & 0x7f800000) + 0x800000;
+  }
+  return !(carries >> 31);
+}
+
 static lowvit_status run(const lowvit_model *model, const uint8_t *pixels, const float *image, float *outputs,
                          void *workspace, size_t bytes, int threads) {
   if (!model || !model->network || !(pixels || image) || !outputs || !workspace)
@@ -188,13 +186,15 @@ static lowvit_status run(const lowvit_model *model, const uint8_t *pixels, const
     return LOWVIT_BAD_THREADS;
   if (bytes < needed)
     return LOWVIT_SHORT_WORKSPACE;
+  if (image && !is_finite(model->network, image))
+    return LOWVIT_NOT_FINITE;
   worker first = first_worker(model, pixels, image, outputs, workspace, threads);
 #ifndef LOWVIT_NO_THREADS
   if (threads > 1)
     return run_together(model->kernels, first);
 #endif
-  for (int i = 0; i < model->network->step_count; i++)
-    model->kernels->run(&first, &model->network->steps[i]);
+  for (int i = 0; i < header_of(model->weights)->step_count; i++)
+    model->kernels->run(&first, steps_of(model->weights) + i);
   return LOWVIT_OK;
 }
 
@@ -212,7 +212,7 @@ void lowvit_run_step(const lowvit_model *model, int index, const float *image, f
                      uint8_t *witness) {
   worker alone = first_worker(model, NULL, image, outputs, workspace, 1);
   alone.witness = witness;
-  model->kernels->run(&alone, &model->network->steps[index]);
+  model->kernels->run(&alone, steps_of(model->weights) + index);
 }
 
 const char *lowvit_message(lowvit_status status) {
@@ -235,6 +235,10 @@ const char *lowvit_message(lowvit_status status) {
     return "Give 1 to 64 threads, or 1 if built without threads.";
   case LOWVIT_THREAD_FAILED:
     return "The system would not start a thread. Ask for fewer.";
+  case LOWVIT_BAD_STEPS:
+    return "The weights hold steps that this runtime cannot run safely. Export the model again.";
+  case LOWVIT_NOT_FINITE:
+    return "The image holds values that are not finite.";
   }
   return "This is not a status.";
 }

@@ -22,6 +22,8 @@ typedef enum {
   LOWVIT_SHORT_WORKSPACE,
   LOWVIT_BAD_THREADS,
   LOWVIT_THREAD_FAILED,
+  LOWVIT_BAD_STEPS,
+  LOWVIT_NOT_FINITE,
 } lowvit_status;
 
 typedef struct {
@@ -30,15 +32,14 @@ typedef struct {
   int axes, shape[LOWVIT_MOST_AXES];
 } lowvit_output;
 
-// What model.c defines.
+// What model.c defines. The steps themselves are in weights.bin.
 typedef struct {
-  int height, width;
-  int output_count, class_count, step_count;
+  int channels, height, width;
+  int output_count, class_count;
   const lowvit_output *outputs;
   const char *const *classes; // in UTF-8
-  size_t output_floats, weights_bytes, shared_bytes;
+  size_t output_floats, weights_bytes, shared_bytes, thread_bytes;
   uint64_t checksum[2];
-  const struct lowvit_step *steps;
 } lowvit_network;
 
 // What lowvit_open fills in. Threads may share it.
@@ -48,7 +49,11 @@ typedef struct {
   const struct lowvit_kernels *kernels;
 } lowvit_model;
 
-// Checks the content of weights.bin, which must then stay in place. With `kernels` NULL, the fastest that this
+// For a program without a model.c: checks the content of any weights.bin, and fills in all of `network` but its outputs
+// and classes, which card.json lists.
+lowvit_status lowvit_describe(lowvit_network *network, const void *weights, size_t bytes);
+
+// Checks the content of weights.bin, which must then stay as it is. With `kernels` NULL, the fastest that this
 // processor runs are taken. Otherwise it is "plain", "avx2", "avx512-vnni", "neon" or "neon-dot".
 lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, const void *weights, size_t bytes,
                           const char *kernels);

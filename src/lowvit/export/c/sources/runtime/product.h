@@ -7,6 +7,11 @@
 
 #include "scratch.h"
 
+// GCC's bug 54412: on Windows it spills wide vectors to a stack that is not aligned for them.
+#if defined(__AVX__) && (defined(_WIN64) || defined(__CYGWIN__)) && !defined(__clang__) && !defined(UNALIGNED_MOVES)
+#error "With GCC on Windows, build with -Wa,-muse-unaligned-vector-move -DUNALIGNED_MOVES, as the Makefile does."
+#endif
+
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)

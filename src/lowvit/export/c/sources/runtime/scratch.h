@@ -16,10 +16,10 @@ static inline int least(int a, int b) { return a < b ? a : b; }
 static inline int most(int a, int b) { return a > b ? a : b; }
 static inline int parts_of(int count, int size) { return (count + size - 1) / size; }
 static inline int padded(int count, int multiple) { return parts_of(count, multiple) * multiple; }
-static inline size_t whole_lines(size_t bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
+static inline uint64_t whole_lines(uint64_t bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
 
-static inline size_t take(size_t *end, size_t bytes) {
-  size_t start = *end;
+static inline uint64_t take(uint64_t *end, uint64_t bytes) {
+  uint64_t start = *end;
   *end += whole_lines(bytes);
   return start;
 }
@@ -27,7 +27,15 @@ static inline size_t take(size_t *end, size_t bytes) {
 static inline int rows_at_once(const rows_step *s) { return most(1, least(ROW_BATCH, 3072 / s->width)); }
 
 typedef struct {
-  size_t panels, sums, end;
+  uint64_t end;
+} rows_scratch;
+
+static inline rows_scratch scratch_for_rows(const rows_step *s) {
+  return (rows_scratch){sizeof(float) * (rows_at_once(s) * padded(s->width, PANEL) + MOST_AHEAD)};
+}
+
+typedef struct {
+  uint64_t panels, sums, end;
 } linear_scratch;
 
 static inline linear_scratch scratch_for_linear(const linear_step *s) {
@@ -38,11 +46,11 @@ static inline linear_scratch scratch_for_linear(const linear_step *s) {
 }
 
 typedef struct {
-  size_t queries, keys, values, key_shifts, means, biases, logits, weights, sums, end;
+  uint64_t queries, keys, values, key_shifts, means, biases, logits, weights, sums, end;
 } attention_scratch;
 
 static inline attention_scratch scratch_for_attention(const attention_step *s) {
-  size_t keys = padded(s->keys, PANEL), features = padded(s->features, PANEL);
+  uint64_t keys = padded(s->keys, PANEL), features = padded(s->features, PANEL);
   attention_scratch at = {0};
   at.queries = take(&at.end, QUERY_BATCH * features + CACHE_LINE);
   at.keys = take(&at.end, keys * features);
@@ -54,12 +62,6 @@ static inline attention_scratch scratch_for_attention(const attention_step *s) {
   at.weights = take(&at.end, QUERY_BATCH * keys + CACHE_LINE);
   at.sums = take(&at.end, sizeof(int32_t) * QUERY_BATCH * (keys > features ? keys : features));
   return at;
-}
-
-static inline size_t scratch_bytes(const step *s) {
-  if (s->kind == ROWS)
-    return sizeof(float) * (rows_at_once(&s->rows) * padded(s->rows.width, PANEL) + MOST_AHEAD);
-  return s->kind == LINEAR ? scratch_for_linear(&s->linear).end : scratch_for_attention(&s->attention).end;
 }
 
 #endif

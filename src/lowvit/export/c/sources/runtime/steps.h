@@ -1,6 +1,6 @@
-// The three kinds of step that a model is made of.
+// What weights.bin holds: a header, and steps that each name an operator. All fields are 32 bits, little-endian.
 //
-// Each reads and writes matrices with a row for each token. A field of type `stored` is a position in the weights, or
+// A step reads and writes matrices with a row for each token. A field of type `stored` is a position in the weights, or
 // 0 for none. A code stands for step * (code - zero).
 #ifndef LOWVIT_STEPS_H
 #define LOWVIT_STEPS_H
@@ -9,41 +9,51 @@
 
 #include "lowvit.h"
 
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || __FINITE_MATH_ONLY__
+#error "Build lowvit without -ffast-math, -Ofast and their parts: they undo the rounding to codes."
+#endif
+
+// An operator has a struct here, a check in check.c, its scratch in scratch.h, and a function that kernels.h includes.
+// Files know it by its place in this list.
+#define OPERATORS(X) X(rows) X(linear) X(attention)
+
 // Weights lie in panels of PANEL columns. Once widened, each GROUP of inputs fills PANEL * GROUP bytes, column after
 // column. They are packed in runs of RUN inputs.
 enum { PANEL = 16, GROUP = 4, GROUP_BYTES = PANEL * GROUP, RUN = 32, CACHE_LINE = 64 };
 
-typedef size_t stored;
-typedef enum { NOWHERE, IN_WORKSPACE, IN_WEIGHTS, IN_OUTPUTS, IN_IMAGE } space;
-typedef enum { IDENTITY, GELU, GELU_TANH, QUICK_GELU, RELU, SILU, TANH } activation;
+typedef uint32_t stored;
+typedef int32_t flag, space, activation;
+enum { NOWHERE, IN_WORKSPACE, IN_WEIGHTS, IN_OUTPUTS, IN_IMAGE };
+enum { IDENTITY, GELU, GELU_TANH, QUICK_GELU, RELU, SILU, TANH };
+enum { AS_FLOATS, FIXED, BY_SIZE, BY_RANGE };
 
 typedef struct {
   space in;
-  size_t at;  // in bytes
-  int stride; // in elements. Outside the outputs it is a multiple of PANEL, and the spare ones hold anything.
+  uint32_t at;    // in bytes
+  int32_t stride; // in elements. Outside the outputs it is a multiple of PANEL, and the spare ones hold anything.
 } place;
 
 // How floats become codes from 0 to `top`. By size or range, `step` and `offset` are shares of each token's own.
 typedef struct {
-  enum { AS_FLOATS, FIXED, BY_SIZE, BY_RANGE } kind;
-  int top;
+  int32_t kind; // AS_FLOATS and so on
+  int32_t top;
   float step, zero, offset;
   place tokens; // receives each token's step and zero
 } encoding;
 
 // Gathers rows, then does to each whichever of the following are set, in this order.
 typedef struct {
-  int rows, width;
+  int32_t rows, width;
   place source;
   stored table; // int32: for each row, the rows that its pieces come from, or -1 for zeros
-  int pieces;
-  bool averages;    // the pieces, which otherwise lie side by side
-  int patch[2];     // the height and width of a row's patch, if the source is the image
+  int32_t pieces;
+  flag averages;    // the pieces, which otherwise lie side by side
+  int32_t patch[2]; // the height and width of a row's patch, if the source is the image
   stored pixel_map; // floats that normalise 8-bit pixels: three factors, then a shift for each channel
-  bool normalises;
+  flag normalises;
   float epsilon;
   stored scale, shift;
-  int hadamard; // the columns in each transform, which is not scaled
+  int32_t hadamard; // the columns in each transform, which is not scaled
   activation function;
   place addend;
   encoding encode;
@@ -52,11 +62,11 @@ typedef struct {
 
 // function(codes x weights * scale + shift) + addend.
 typedef struct {
-  int rows, inputs, outputs;
+  int32_t rows, inputs, outputs;
   place source, tokens;
-  int top;       // of the source's codes
-  stored panels; // uint32: the position of each packed panel, and of the end
-  int rounds;    // groups over which pairs of products can be summed in 16 bits, or 0
+  int32_t top;    // of the source's codes
+  stored panels;  // uint32: the position of each packed panel, and of the end
+  int32_t rounds; // groups over which pairs of products can be summed in 16 bits, or 0
   stored scale, shift;
   stored totals; // of each column's weights, for a source with a zero for each token
   activation function;
@@ -76,27 +86,38 @@ typedef struct {
 
 // Quantizes q, k, v and the softmax, and runs both products on their codes.
 typedef struct {
-  int windows, heads, features;
-  int queries, keys; // in each window
+  int32_t windows, heads, features;
+  int32_t queries, keys; // in each window
   place q, k, v;
   stored grids; // head_grids for each head
-  int logit_rounds, value_rounds;
+  int32_t logit_rounds, value_rounds;
   float scale;
   stored biases, bias_index; // floats, bias_count for each head, and an int32 index into them for each logit
-  int bias_count;
+  int32_t bias_count;
   stored masks, mask_index; // padded rows of floats, and an int32 for each window: its mask, or -1
-  bool by_peak, centres_values;
+  flag by_peak, centres_values;
   place target;
 } attention_step;
 
-typedef struct lowvit_step {
-  enum { ROWS, LINEAR, ATTENTION } kind;
-  union {
-    rows_step rows;
-    linear_step linear;
-    attention_step attention;
-  };
+typedef struct {
+  uint32_t kind; // its operator's place in the list
+  stored fields; // that operator's struct
 } step;
+
+typedef struct {
+  char mark[16], seal[32]; // the seal is for lowvit's own use
+  uint32_t checksum[4];    // Fletcher's two sums of 64 bits, over all that follows
+  int32_t version, channels, height, width;
+  uint32_t output_floats, shared_bytes, thread_bytes;
+  int32_t step_count;
+  stored steps;
+} header;
+
+static inline const header *header_of(const void *weights) { return weights; }
+
+static inline const step *steps_of(const void *weights) {
+  return (const step *)((const uint8_t *)weights + header_of(weights)->steps);
+}
 
 // One thread's part in one run.
 typedef struct {

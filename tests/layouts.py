@@ -9,6 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lowvit.data.sources.folders import scan
+from lowvit.data.sources.options import DataOptions
+from lowvit.data.sources.splits import open_validation
+
+
+def named_labels(images):
+    return [" + ".join(images.classes[n] for n in row if n >= 0) for row in images.labels.reshape(len(images), -1)]
+
+
+def labels_of(path, **options):
+    return named_labels(open_validation(DataOptions(path, **options)))
 
 
 def samples(folder):

@@ -8,18 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import CLASSES, cli, same, summary, weights, write_images
-from layouts import as_kind, samples, write_csv, write_parquet, write_tar
+from layouts import as_kind, labels_of, samples, write_csv, write_parquet, write_tar
 
 import lowvit
 from lowvit import LowvitError
 from lowvit.data.batches import TrainingBatches
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits, open_validation
-
-
-def labels_of(path, **options):
-    images = open_validation(DataOptions(path, **options))
-    return [" + ".join(images.classes[n] for n in row if n >= 0) for row in images.labels.reshape(len(images), -1)]
 
 
 @pytest.fixture
@@ -61,7 +56,7 @@ def test_each_kind_labels_trains_resumes_and_scores_as_folders_do(
         'sep=;\nMy photos\n\n"image";"label";\n"0.png";" a ";\n"1.png";"é";',
         "path\tlabel\n0.png\ta\npath\tlabel\n1.png\té".encode("utf-16"),
         "images/0.png, a\nimages/1.png, é\n",
-        ",id,breed\n0,0,a\n1,1,é\n",
+        ",id,label\n0,0,a\n1,1,é\n",
         "x,width,category\n0.png,3,a\n1.png,3,é\n0.png,3,a\n",
         "image,é,a\n0,0.0,1.0\n1,1.0,0.0\n",
     ],
@@ -79,7 +74,9 @@ def test_a_table_as_people_save_it(tmp_path, photos, text):
         ("path,tags\n0.png,a b\n1.png,b\n2.png,\n", {"label_separator": " "}),
         ("path,a,b\n0.png,1,1\n1.png,0,TRUE\n2.png,0,\n", {}),
         ("path,a,b,age\n0.png,1,1,9\n1.png,0,1,9\n2.png,0,0,9\n", {"label_column": ("a", "b")}),
-        ("path,label\n0.png,b\n1.png,b\n0.png,a\n2.png,\n", {}),
+        ("path,label\n0.png,b\n1.png,b\n0.png,a\n2.png,\n", {"merge_rows": True}),
+        ("path,tags\n0.png,a;b\n1.png,b\n2.png,\n", {}),
+        ("path,tags\n0.png,['a' 'b']\n1.png,['b']\n2.png,[]\n", {}),
     ],
 )
 def test_several_labels_an_image(tmp_path, photos, text, options):
@@ -118,13 +115,13 @@ def test_flags_name_columns_and_folders(tmp_path, data):
         labels_of(data, image_column="p")
 
 
-def test_tables_for_each_split_find_their_own_folders(tmp_path, caplog):
+def test_tables_for_each_split_find_their_own_folders(tmp_path):
     for split, count in ("train", 3), ("val", 2):
         write_images(tmp_path / split, count, classes=None, seed=count)
         write_csv(tmp_path / f"{split}.csv", [("file", "label"), *((f"{n}.png", "ab"[n % 2]) for n in range(count))])
     training, validation = open_splits(DataOptions(tmp_path / "train.csv", val_data=tmp_path / "val.csv"))
     assert (len(training), training.source.root, validation.source.root) == (3, tmp_path / "train", tmp_path / "val")
-    assert not open_splits(DataOptions(tmp_path))[0].classes and "train.csv does, give it as --data" in caplog.text
+    assert [split.labels.tolist() for split in open_splits(DataOptions(tmp_path))] == [[0, 1, 0], [0, 1]]
 
 
 def test_a_run_notices_changed_labels_and_survives_a_removed_row(tmp_path, data, train):

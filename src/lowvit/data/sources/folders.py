@@ -11,6 +11,7 @@ import numpy as np
 
 from lowvit.console import log
 from lowvit.data.decode import decode, is_image
+from lowvit.data.sources.file_kinds import is_misnamed_image, is_unreadable_kind, stem, unreadable, without_masks
 from lowvit.data.sources.images import ImageSet, Source, composed, sampled_places
 from lowvit.errors import LowvitError, some
 
@@ -53,11 +54,11 @@ def visible(folder: Path | str) -> list[os.DirEntry]:
 def walk(
     folder: Path | str, in_order: bool = True, prefix: str = "", parents: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, os.DirEntry]]:
-    """Each file under ``folder``, with its path from there."""
+    """Each file under ``folder``, with its path from there. Only in order are masks left out."""
     real = os.path.realpath(folder)
     if real in parents:  # a link back to a folder that is being read
         return
-    for entry in visible(folder) if in_order else entries(folder):
+    for entry in without_masks(visible(folder)) if in_order else entries(folder):
         if entry.is_dir():
             yield from walk(entry.path, in_order, f"{prefix}{entry.name}/", (*parents, real))
         else:
@@ -87,21 +88,34 @@ def index(root: Path, listed: Iterable[tuple[str, int]]) -> Files:
     return replace(files, samples=samples, identity=listing.digest() + b"".join(samples.values()))
 
 
-def scan(root: Path, ignores_labels: bool = False) -> ImageSet:
+def _unconverted(root: Path, names: list[str]) -> list[str]:
+    """Those that have no readable twin beside them, as a RAW has in its own JPEG."""
+    twins = set[str]()
+    for folder, slash in {name.rpartition("/")[:2] for name in names}:
+        images = [f"{folder}{slash}{entry.name}".lower() for entry in entries(root / folder) if is_image(entry.name)]
+        twins.update(images, map(stem, images))
+    return [name for name in names if twins.isdisjoint((name.lower(), stem(name.lower())))]
+
+
+def scan(root: Path, ignores_labels: bool = False, skips_unreadable: bool = False) -> ImageSet:
     """Index the images under ``root``. Their folders are the classes; with none, they are unlabelled."""
     labels, classes = array("q"), dict[str, int]()
 
     def listed() -> Iterator[tuple[str, int]]:
-        ignored = []
+        ignored, photos = list[str](), list[str]()
         for name, entry in walk(root):
             if is_image(name):
                 folder, slash, _ = name.partition("/")
                 labels.append(classes.setdefault(folder, len(classes)) if slash and not ignores_labels else -1)
                 yield name, entry.stat().st_size if entry.is_file() else 0
             else:
-                ignored.append(name)
+                (photos if is_unreadable_kind(name) or is_misnamed_image(entry) else ignored).append(name)
+        if lost := _unconverted(root, photos):
+            if not skips_unreadable:
+                raise unreadable(root, lost)
+            log.warning("Skipping photos in %s that lowvit cannot read: %s.", root, some(lost, 3))
         if ignored:
-            log.warning("Ignoring files in %s that are not a supported kind of image: %s.", root, some(ignored, 3))
+            log.warning("Ignoring files in %s that are not images: %s.", root, some(ignored, 3))
 
     files = index(root, listed())
     if classes and -1 in labels:

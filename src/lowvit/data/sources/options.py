@@ -7,7 +7,7 @@ from typing import Literal
 from lowvit.errors import LowvitError, check_range, flag
 
 FROM_PYTHON = Path("/(a torch Dataset)")  # stands for --data
-COLUMN_OPTIONS = ("image_column", "label_column", "label_separator", "split_column", "image_root")
+COLUMN_OPTIONS = ("image_column", "label_column", "label_separator", "merge_rows", "split_column", "image_root")
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,13 @@ class DataOptions:
     """The column of labels, or several of 0 and 1 that are named after classes. In tar files, an extension or a key
     of the JSON."""
     label_separator: str | None = None
-    """What stands between several labels in one cell. Default: | or ;."""
+    """What stands between several labels in one cell. Default: |, or ; where that is plain."""
     split_column: str | None = None
     """The column that says train, val or test."""
     image_root: Path | None = None
     """The folder that a table's paths start from. Default: the table's own, or one in it."""
+    merge_rows: bool = False
+    """Give an image that is in several rows of a table the labels of them all."""
 
     def __post_init__(self) -> None:
         check_range(self, 0, fields="workers")

@@ -23,6 +23,7 @@ from filelock import FileLock
 from lowvit import files
 from lowvit.console import log
 from lowvit.data.decode import decode
+from lowvit.data.sources import parquet_cache
 from lowvit.data.sources.images import Source
 from lowvit.data.sources.tables import Table
 from lowvit.errors import LowvitError
@@ -47,6 +48,24 @@ def _digest(path: Path) -> bytes:
         return hashlib.sha256(b"%d " % size + start + file.read()).digest()
 
 
+def _unusable(error: Exception) -> LowvitError:
+    return LowvitError(f"Could not use {files.cache_folder()}: {error}. Delete it, or set XDG_CACHE_HOME.")
+
+
+def _cells(column: Any) -> list[Any]:
+    """Hugging Face's Image, when it holds no bytes, is its path."""
+    is_image = pa.types.is_struct(column.type) and column.type.get_field_index("path") >= 0
+    return (column.field("path") if is_image else column).to_pylist()
+
+
+def _class_names(schema: Any, column: str) -> list[str]:
+    with suppress(KeyError, TypeError, ValueError, AttributeError, IndexError):
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return list(map(str, feature["names"]))
+    return []
+
+
 class Rows(Source):
     def __init__(self, paths: list[Path], footers: list[Any], column: str) -> None:
         self.paths, self.footers, self.column = paths, footers, column
@@ -55,8 +74,12 @@ class Rows(Source):
         self.starts = list(accumulate((footers[f].row_group(g).num_rows for f, g in groups), initial=0))
         digests = [hashlib.sha256(_digest(path) + column.encode()).hexdigest() for path in paths]
         self.identity = hashlib.sha256("".join(digests).encode()).digest()
-        root = files.cache_folder() / "parquet"
-        self.caches = [f"{root / d[:24]}-{p.stat().st_mtime_ns}" for d, p in zip(digests, paths, strict=True)]
+        root, self.times = parquet_cache.root(), [path.stat().st_mtime_ns for path in paths]
+        self.caches = [f"{root / digest[:24]}-{time}" for digest, time in zip(digests, self.times, strict=True)]
+        try:
+            parquet_cache.claim(self, paths, list(map(Path, self.caches)))
+        except OSError as error:
+            raise _unusable(error) from error
         if (size := sum(path.stat().st_size for path in paths)) > _WORTH_TELLING:
             log.warning(
                 "Images are copied to %s as they are first read, about %.1f GB in all. It may be deleted afterwards, "
@@ -71,6 +94,8 @@ class Rows(Source):
 
     def _contents(self, file: int, group: int) -> Iterator[bytes]:
         with _reading(self.paths[file]), _opened(self.paths[file], self.footers[file]) as parquet:
+            if self.paths[file].stat().st_mtime_ns != self.times[file]:
+                raise LowvitError(f"{self.paths[file]} was changed while lowvit read it. Run the command again.")
             for batch in parquet.iter_batches(_IMAGES_AT_ONCE, [group], [self.column], use_threads=False):
                 cells = batch.column(0)
                 yield from (
@@ -103,9 +128,7 @@ class Rows(Source):
         try:
             content = self._content(int(index))
         except (OSError, struct.error) as error:
-            raise LowvitError(
-                f"Could not use {files.cache_folder()}: {error}. Delete it, or set XDG_CACHE_HOME."
-            ) from error
+            raise _unusable(error) from error
         return decode(content, sufficient_side, upright, lambda: self.name(index))
 
 
@@ -115,9 +138,11 @@ class ParquetFiles(Table):
         for path in paths:
             with _reading(path):
                 self._footers.append(pq.read_metadata(path))
-        self._schema, *others = (footer.schema.to_arrow_schema() for footer in self._footers)
+        self._schema, *self._others = (footer.schema.to_arrow_schema() for footer in self._footers)
         self.names = self._schema.names
-        for path, schema in zip(paths[1:], others, strict=True):
+        if len(set(self.names)) < len(self.names):
+            raise LowvitError(f"{self.path} has several columns of one name. Rename or remove one.")
+        for path, schema in zip(paths[1:], self._others, strict=True):
             if not schema.equals(self._schema):
                 raise LowvitError(f"{path} has other columns than {self.path}. Keep each data set in its own folder.")
 
@@ -127,21 +152,26 @@ class ParquetFiles(Table):
                 yield from repeat((), footer.num_rows)
                 continue
             with _reading(path), _opened(path, footer) as parquet:
-                for batch in parquet.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
-                    yield from zip(*(batch.column(name).to_pylist() for name in columns), strict=True)
+                for batch in parquet.iter_batches(
+                    _ROWS_AT_ONCE, columns=list(dict.fromkeys(columns)), use_threads=False
+                ):
+                    yield from zip(*(_cells(batch.column(name)) for name in columns), strict=True)
 
     def holds_content(self, column: str) -> bool:
         kind = self._schema.field(column).type
-        if pa.types.is_struct(kind):
-            return kind.get_field_index("bytes") >= 0
+        if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+            with _reading(self.path), _opened(self.path, self._footers[0]) as parquet:
+                batch = next(parquet.iter_batches(1, columns=[column], use_threads=False), None)
+            first = (batch and batch.column(0)[0].as_py()) or {}
+            return bool(first.get("bytes") or not first.get("path"))
         return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
     def embedded(self, column: str) -> Source | None:
         return Rows(self.paths, self._footers, column) if self.holds_content(column) else None
 
     def class_names(self, column: str) -> list[str]:
-        with suppress(KeyError, TypeError, ValueError, AttributeError, IndexError):
-            feature = json.loads(self._schema.metadata[b"huggingface"])["info"]["features"][column]
-            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            return list(map(str, feature["names"]))
-        return []
+        names = _class_names(self._schema, column)
+        for path, schema in zip(self.paths[1:], self._others, strict=True):
+            if _class_names(schema, column) not in ([], names):
+                raise LowvitError(f"{path} has other classes than {self.path}. Keep each data set in its own folder.")
+        return names

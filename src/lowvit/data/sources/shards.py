@@ -9,15 +9,19 @@ import struct
 import tarfile
 from array import array
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from lowvit import files
+from lowvit.console import log
 from lowvit.data.decode import UnreadableImage, decode, is_image
-from lowvit.data.sources.columns import check_not_joined, labels_in, marked, names_labels
-from lowvit.data.sources.images import ImageSet, LabelList, Source, sampled_places
+from lowvit.data.sources.cells import LabelCells, marks_in, quoted
+from lowvit.data.sources.columns import names_labels
+from lowvit.data.sources.file_kinds import is_unreadable_kind, unreadable
+from lowvit.data.sources.images import ImageSet, Source, sampled_places
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, some
 
@@ -39,10 +43,11 @@ def _check_is_tar(file: BinaryIO, path: Path) -> None:
         raise LowvitError(f"{path} is damaged or compressed. Give plain tar files, which gunzip makes.") from error
 
 
-def _samples(file: BinaryIO, path: Path) -> Iterator[_Sample]:
-    """tarfile would take minutes over a million samples, so it only vouches for the first header."""
+def _samples(file: BinaryIO, path: Path) -> Iterator[tuple[bytes, _Sample]]:
+    """Each with its name. tarfile would take minutes over a million, so it only vouches for the first header."""
     _check_is_tar(file, path)
-    start, length, long_name, last_key, sample = 0, file.seek(0, os.SEEK_END), b"", None, _Sample()
+    start, length, long_name, last_key, sample = 0, file.seek(0, os.SEEK_END), b"", b"", _Sample()
+    seen = set[bytes]()
     while start < length:
         file.seek(start)
         name, octal, kind, magic, prefix = _HEADER.unpack(file.read(_BLOCK))
@@ -60,14 +65,21 @@ def _samples(file: BinaryIO, path: Path) -> Iterator[_Sample]:
             folder, _, base = (long_name or name).rpartition(b"/")
             (stem, _, extension), long_name = base.partition(b"."), b""
             if stem and kind in (b"0", b"\0"):
-                if (folder, stem) != last_key:
-                    yield sample
-                    last_key, sample = (folder, stem), {}
+                if (key := os.path.normpath(b"./%s/%s" % (folder, stem))) != last_key:
+                    yield last_key, sample
+                    last_key, sample = key, {}
+                if (whole := b"%s.%s" % (key, extension.lower())) in seen:
+                    raise LowvitError(
+                        f"{path} has {quoted(os.fsdecode(whole))} twice. Make it again, with each name once."
+                    )
+                seen.add(whole)
                 sample[extension.lower()] = start, size
             elif kind in (b"1", b"2") and is_image(os.fsdecode(base)):
-                raise LowvitError(f"{os.fsdecode(base)} in {path} is a link. Make it with tar -h --hard-dereference.")
+                raise LowvitError(
+                    f"{quoted(os.fsdecode(base))} in {path} is a link. Make it with tar -h --hard-dereference."
+                )
         start += size + -size % _BLOCK
-    yield sample
+    yield last_key, sample
 
 
 class Shards(Source):
@@ -101,11 +113,11 @@ class Shards(Source):
 
 def _extensions(found: tuple[bytes, ...], path: Path, options: DataOptions) -> tuple[bytes | None, bytes | None]:
     """Those of a sample's image and of its label."""
-    names, wanted = {os.fsdecode(extension): extension for extension in found}, options.image_column
+    names, wanted = {os.fsdecode(extension)[-100:]: extension for extension in found}, options.image_column
     images = [name for name in names if (name == wanted.lower().lstrip(".") if wanted else is_image(f".{name}"))]
     if len(images) > 1:
         raise LowvitError(f"A sample in {path} has several images: {some(images)}. Name one with --image-column.")
-    if not images and "cls" in names:
+    if not images and "cls" in names and not any(is_unreadable_kind(f".{name}") for name in names):
         raise LowvitError(
             f"A sample in {path} has {some(names)}, and no image beside it. Check --image-column, or make the file "
             "with tar --sort=name."
@@ -121,19 +133,31 @@ def _label_in(record: Any, path: Path, wanted: tuple[str, ...]) -> Any:
         return record
     keys = [key for key in wanted or record if key in record and (wanted or names_labels(key))]
     if len(keys) < len(wanted) or (not wanted and len(keys) > 1):
-        raise LowvitError(f"The JSON in {path} has {some(record, 20)}. Name its label with --label-column.")
-    return marked(keys, [record[key] for key in keys], path) if len(keys) > 1 else record[keys[0]] if keys else None
+        raise LowvitError(
+            f"The JSON in {path} has {some(map(quoted, record), 20)}. Name its label with --label-column."
+        )
+    if len(keys) > 1:
+        return list(compress(keys, marks_in(keys, [record[key] for key in keys], path)))
+    return record[keys[0]] if keys else None
 
 
 def read_shards(paths: list[Path], options: DataOptions) -> ImageSet:
-    places, labels = array("q"), LabelList()
+    places, cells, lost = array("q"), LabelCells(paths[0], options.label_separator), list[str]()
     for shard, path in enumerate(paths):
         extensions = functools.cache(functools.partial(_extensions, path=path, options=options))
+        unlabelled, imageless = set[bytes](), set[bytes]()
         with files.reading(path, struct.error), path.open("rb") as file:
-            for sample in _samples(file, path):
+            for key, sample in _samples(file, path):
                 image, holder = extensions(tuple(sample))
                 if image is None:
+                    lost += filter(is_unreadable_kind, (os.fsdecode(b"%s.%s" % (key, end)) for end in sample))
+                    if lost and not options.skip_unreadable:
+                        raise unreadable(path, lost)
+                    if holder:
+                        imageless.add(key)
                     continue
+                if not holder:
+                    unlabelled.add(key)
                 places.extend((shard, *sample[image]))
                 label = None
                 if holder:
@@ -142,10 +166,15 @@ def read_shards(paths: list[Path], options: DataOptions) -> ImageSet:
                     label = file.read(min(size, _LONGEST_TEXT))
                 if label and holder == b"json":
                     label = _label_in(json.loads(label), path, options.label_column)
-                labels.add(labels_in(label, options.label_separator))
+                cells.add(label)
+        if apart := unlabelled & imageless:
+            raise LowvitError(
+                f"The image and the label of {quoted(os.fsdecode(min(apart)))} are apart in {path}. Make it with tar "
+                "--sort=name, or pass --ignore-labels."
+            )
+    if lost:
+        log.warning("Skipping photos in %s that lowvit cannot read: %s.", some(paths, 1), some(map(quoted, lost), 3))
     if not places:
         raise LowvitError(f"{paths[0]} holds no images. Give tar files of images, or another --image-column.")
-    images = labels.images(Shards(paths, np.frombuffer(places, np.int64).reshape(-1, 3)), np.arange(labels.count))
-    if not options.label_separator:
-        check_not_joined(images.classes, paths[0])
-    return images
+    source = Shards(paths, np.frombuffer(places, np.int64).reshape(-1, 3))
+    return cells.read()[0].images(source, np.arange(len(source.places)))

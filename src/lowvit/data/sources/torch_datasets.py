@@ -12,11 +12,11 @@ from torch.utils.data import IterableDataset, Subset
 from torchvision import datasets
 
 from lowvit import distributed
-from lowvit.console import log, track
+from lowvit.console import track
 from lowvit.data.augmenting import seeded
 from lowvit.data.decode import to_rgb
-from lowvit.data.sources.columns import labels_in
-from lowvit.data.sources.images import ImageSet, LabelList, Pixels, Source, sampled_places
+from lowvit.data.sources.cells import LabelCells
+from lowvit.data.sources.images import ImageSet, Pixels, Source, sampled_places
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, first_line
 from lowvit.models.card import Preprocessing
@@ -112,8 +112,12 @@ class NormalisedItems(Items):
         prepared.preprocessing = preprocessing
         if not hasattr(self, "preprocessing") and min(preprocessing.mean) > 0:
             with seeded([0]):
-                if all(self.values(index).min() >= 0 for index in sampled_places(len(self.dataset))[:8]):
-                    log.warning("The data set's tensors have no negative values, as if they were not normalised.")
+                if all(self.values(index).min() >= 0 for index in sampled_places(len(self.dataset))):
+                    raise LowvitError(
+                        f"The data set's tensors have no negative values, so they are not normalised by mean "
+                        f"{preprocessing.mean} and std {preprocessing.std}. Add that Normalize, or give PIL or uint8 "
+                        "images. If the model takes them as they are, give mean=0 and std=1."
+                    )
         return prepared
 
     def read(self, index: int, sufficient_side: int | None, upright: bool) -> np.ndarray:
@@ -139,16 +143,9 @@ def _listed(dataset: Any) -> tuple[Sequence[Any] | None, Sequence[Any]]:
     return getattr(dataset, "targets", None) if is_stock else None, getattr(dataset, "classes", ())
 
 
-def _names(label: Any, classes: Sequence[str]) -> Sequence[str]:
-    label = label.tolist() if hasattr(label, "tolist") else label
-    if isinstance(label, list | tuple):
-        label = [number for number, mark in enumerate(label) if mark] if _are_marks(label) else list(label)
-    return [classes[int(n)] if n.isdigit() and int(n) < len(classes) else n for n in labels_in(label, "\0")]
-
-
-def _are_marks(values: Sequence[Any]) -> bool:
-    """A 0 or 1 for each class, and not a list of class numbers, in which none comes twice."""
-    return len(values) > 1 and all(v in (0, 1) for v in values) and (len(values) > 2 or not isinstance(values[0], int))
+def _plain(label: Any) -> Any:
+    """Without numpy's and torch's types."""
+    return list(map(_plain, label)) if isinstance(label, list | tuple) else getattr(label, "tolist", lambda: label)()
 
 
 def from_dataset(dataset: Any, ignores_labels: bool) -> ImageSet:
@@ -161,9 +158,10 @@ def from_dataset(dataset: Any, ignores_labels: bool) -> ImageSet:
         source = (Items if _channels_last(image).dtype == np.uint8 else NormalisedItems)(dataset)
         listed, names = _listed(dataset)
         count, classes = len(dataset), list(map(str, names))
-        labels = LabelList(classes)
+        cells = LabelCells("The data set", "\0", classes)
+        numbers = {name: number for number, name in enumerate(classes)}  # a class may be called "3"
         if label is not None and not ignores_labels:
             read = (_pair(dataset[index])[1] for index in track(range(count), "Reading labels", count, "items"))
             for each in read if listed is None else listed:
-                labels.add(_names(each, classes))
-    return labels.images(source, np.arange(count))
+                cells.add(numbers.get(each, each) if isinstance(each, str) else _plain(each))
+    return cells.read()[0].images(source, np.arange(count))

@@ -13,8 +13,8 @@ from lowvit.models.classes import match_classes, name_classes
 
 
 def _write(root, folders):
-    for folder in folders.split():
-        write_images(root / folder, 5, classes=None)
+    for seed, folder in enumerate(folders.split(), 10):
+        write_images(root / folder, 5, classes=None, seed=seed)
     return root
 
 

@@ -132,7 +132,7 @@ def test_parquet_labels_take_their_names_and_nan_is_none(tmp_path):
 
 @pytest.mark.parametrize("other", ["train_val-0", "trainval-0", "validation_blurred-0", "train_small-0"])
 def test_another_split_is_not_merged_in(tmp_path, other):
-    for name in "train-00000-of-00002-0a1b2c3d4e5f6a7b", "train-00001-of-00002-ffeeddcc11223344", "validation-0", other:
+    for name in "train-00000-of-00002-0a1b2c3d4e5f6a7b", "train-00001-of-00002-part1", "validation-0", other:
         write_parquet(tmp_path / f"{name}.parquet", [png()], label=[name[0] if name != other else "x"])
     assert labels_by_split(tmp_path) == {"train": ["t", "t"], "val": ["v"]}
     assert find_layout(tmp_path, DataOptions(tmp_path)).ignored == [f"{other}.parquet"]
@@ -194,6 +194,7 @@ AB = "file_name,label\n0.png,a\n1.png,b\n"
         ("images/0.png images/1.png", {"train.txt": "0.png 4\n", "val.txt": "1.png 7\n"}, {"train": "4", "val": "7"}),
         ("images/0.png images/1.png assets/a.png", {"labels.csv": AB, "README.md": ""}, {None: "a b"}),
         ("images/0.png images/1.png masks/0.png masks/1.png", {"labels.csv": AB}, {None: "a b"}),
+        ("frames/0.png masks/0.png shoes/0.png", {}, {None: "frames masks shoes"}),
         ("mask/0.png no_mask/0.png", {}, {None: "mask no_mask"}),
         ("a/0.jpg b/0.jpg", {"a/0.CR2": "raw", "b/0.heic": "converted"}, {None: "a b"}),
     ],
@@ -236,6 +237,7 @@ def test_masks_inside_a_class_are_left_out(tmp_path):
         ("train/0.png train/1.png test/2.png", {"labels.csv": AB}, "which split's folder.*--data"),
         ("0.png 1.png", {"metadata.csv": "file_name,text\n0.png,a cat\n"}, "--label-column text"),
         ("0.png", {"metadata.jsonl": '{"file_name": "0.png"}\n[]\n'}, "line 2"),
+        ("images/0.png masks/0.png overlays/0.png", {}, "hardly a class. Give --data"),
         ("images/0.png alpha/0.png", {}, "hardly a class. Give --data"),
         ("a/0.png b/0.png c/0.png d/train/0.png d/test/0.png", {}, "splits of its own. Give --data"),
     ],

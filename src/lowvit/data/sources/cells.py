@@ -34,7 +34,8 @@ def quoted(value: object) -> str:
 def _stripped(cell: Any) -> str:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
-    return composed((cell.decode("utf-8-sig", "replace") if isinstance(cell, bytes) else str(cell)).strip())
+    text = cell.decode("utf-8-sig", "replace") if isinstance(cell, bytes) else str(cell)
+    return composed(text.replace("\0", "").strip())
 
 
 def as_text(cell: Any) -> str:
@@ -101,13 +102,19 @@ class LabelCells:
         self._origin, self._separator, self._declared = origin, separator, declared
         # Each distinct cell is kept once: text as it is, and a list as a tuple of its items joined, which is small.
         self._distinct, self._rows = dict[str | tuple[str], int](), array("i")
+        self._seen = dict[str | int | bytes, int]()  # a shortcut past the tidying, for a million rows
 
     def add(self, cell: Any) -> None:
+        if type(cell) in (str, int, bytes) and (number := self._seen.get(cell)) is not None:
+            self._rows.append(number)
+            return
         items = cell if isinstance(cell, list | tuple) else [cell]
         if not all(kind is type(None) or issubclass(kind, str | bytes | Real) for kind in set(map(type, items))):
             raise LowvitError(f"{self._origin} has {quoted(cell)}, which is not a label. {_OTHER_COLUMN}")
         key = ("\0".join(map(_as_name, items)),) if items is cell else _stripped(cell)
         self._rows.append(self._distinct.setdefault(key, len(self._distinct)))
+        if type(cell) in (str, int, bytes):
+            self._seen[cell] = self._rows[-1]
 
     def _joined(self) -> list[str]:
         """The items of each distinct cell, with a NUL between them."""

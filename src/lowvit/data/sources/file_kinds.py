@@ -20,7 +20,7 @@ _MASKS = re.compile(
     r"(?<![a-z])(masks?|labels?|annotations?|anns?|gts?|gt(fine|coarse)|ground[ _-]?truths?|trimaps?|depths?|segs?"
     r"|segmentations?(class|object)?(aug)?)(?![a-z])"
 )
-_MASK_FILE = re.compile(r"(?i)[_.-](mask|seg|segmentation|gt)(_\d+)?\.\w+$")
+_MASK_FILE = re.compile(r"[_.-](?:[Mm]ask|[Ss]eg(?:mentation)?|gt|GT)(?:_\d+)?\.\w+$")
 
 
 def is_unreadable_kind(name: str) -> bool:
@@ -54,12 +54,16 @@ def stem(name: str) -> str:
 
 
 def mask_folders(names: Sequence[str]) -> set[str]:
-    """Such as masks beside images, or train_masks beside train. Beside no_mask, mask is a class."""
+    """Such as masks beside images, or train_masks beside train. Beside a folder of any other name, mask is a class."""
+
+    def rest(name: str) -> str:
+        return _MASKS.sub("", _IMAGES.sub("", name.lower())).strip(" _-")
+
     masks = {name for name in names if _MASKS.search(name.lower()) and not _IMAGES.search(name.lower())}
-    others = {name.lower() for name in names if name not in masks}
-    if any(map(_IMAGES.search, others)):
-        return masks
-    return {name for name in masks if role_of(name) and _MASKS.sub("", name.lower()).strip(" _-") in others}
+    others = [name for name in names if name not in masks]
+    if not all(_IMAGES.search(name.lower()) or role_of(name) for name in others):
+        return set()
+    return {name for name in masks if {"", rest(name)}.intersection(map(rest, others))}
 
 
 def without_masks(found: list[os.DirEntry]) -> list[os.DirEntry]:

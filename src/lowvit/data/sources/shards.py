@@ -65,7 +65,7 @@ def _samples(file: BinaryIO, path: Path) -> Iterator[tuple[bytes, _Sample]]:
             folder, _, base = (long_name or name).rpartition(b"/")
             (stem, _, extension), long_name = base.partition(b"."), b""
             if stem and kind in (b"0", b"\0"):
-                if (key := os.path.normpath(b"./%s/%s" % (folder, stem))) != last_key:
+                if (key := (b"%s/%s" % (folder, stem)).removeprefix(b"./").lstrip(b"/")) != last_key:
                     yield last_key, sample
                     last_key, sample = key, {}
                 if (whole := b"%s.%s" % (key, extension.lower())) in seen:

@@ -14,7 +14,7 @@ Role = Literal["train", "val", "test"]
 EXACT = ("train", "training", "val", "valid", "validation", "test")  # in the order of preference
 _WORD = r"(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?"
 _WORDS = re.compile(rf"(?<![a-z])(?:{_WORD})+(?:set|data)?(?![a-z])")
-_SHARD_NUMBER = re.compile(r"-of-|[0-9a-f]{8,}")
+_SHARD_NUMBER = re.compile(r"-of-|(?<![a-z])(?:[0-9a-f]{4,}|part|shard|chunk)(?![a-z])|\.(?:parquet|tar)$")
 
 
 def roles_in(name: str) -> set[Role]:

@@ -95,8 +95,7 @@ def _locate(table: Path, first: list[str], role: Role | None, options: DataOptio
     """The folder that the paths start from, and the suffix that they lack."""
     suffixes = [""] if any(map(is_photo, first)) else ["", *sorted(SUFFIXES), ".JPG", ".JPEG", ".PNG"]
     inner = sorted(Path(entry.path) for entry in entries(table.parent) if entry.is_dir())
-    masks = mask_folders([folder.name for folder in inner])
-    inner = [folder for folder in inner if folder.name not in masks]
+    inner = [folder for folder in inner if not mask_folders([folder.name, "images"])]
     role = role or role_of(table.stem)
     own = [folder for folder in inner if role and role_of(folder.name) == role]
     above = [folder for folder in table.parents[1:] if folder.is_relative_to(options.data)]
@@ -161,7 +160,7 @@ def read_table(table: Table, columns: Columns, options: DataOptions, values: Seq
             if is_unreadable_kind(name) and not options.skip_unreadable:
                 raise unreadable(table.path, [name])
             add_labels(row)
-            keys.append(hash(os.path.normpath(name)))
+            keys.append(hash(os.path.normpath(name) if "./" in name or "//" in name else name))
             yield name + suffix, _size(os.path.join(root, name + suffix))  # noqa: PTH118  (faster)
 
     if not (first := [row for _, row in islice(chosen(), _TRIED)]):

@@ -65,8 +65,8 @@ def write_images(folder, count, classes=CLASSES, seed=0):
 
 
 def cli(*words):
-    """Run a command. Strings are split at spaces, and anything else is one argument."""
-    run([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
+    """Run a command. Strings are split at spaces, and anything else is one argument. Returns its status."""
+    return run([part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])])
 
 
 def weights(path):

@@ -3,8 +3,9 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,9 +15,17 @@ from lowvit.errors import LowvitError
 
 def current() -> torch.device:
     """This process's GPU, or else the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if built_for := [int(found[1]) for arch in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", arch))]:
+        major, minor = torch.cuda.get_device_capability(min(device.index, torch.cuda.device_count() - 1))
+        if 10 * major + minor < min(built_for):
+            raise LowvitError(
+                f"This build of torch has no code for a GPU of compute capability {major}.{minor}. Install one for "
+                "CUDA 12.6, or set CUDA_VISIBLE_DEVICES to nothing for the CPU."
+            )
+    return device
 
 
 def check_enough_for(processes: int) -> None:
@@ -66,9 +75,18 @@ def mixed_precision(device: torch.device) -> AbstractContextManager:
 def true_float32() -> Iterator[None]:
     """Turn off TF32 and its kin. Recent GPUs use it for convolutions unasked, and it keeps only 10 bits."""
     backends: Any = torch.backends
+    kinds = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv
     with ExitStack() as stack:
-        for kind in backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv:
+        for kind in kinds:
             stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+        # torch has older switches too. It refuses to read one that disagrees with these, as the user's already may.
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for kind in kinds:
             kind.fp32_precision = "ieee"
         yield
 

@@ -10,6 +10,9 @@ class LowvitError(Exception):
     """Something the user can put right. The message is one line that names the cause and the fix."""
 
 
+FELL_SHORT = 3  # the exit status
+
+
 class FellShort(LowvitError):
     """A job wrote its result, but that does not serve its purpose, or could not be checked."""
 

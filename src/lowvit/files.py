@@ -88,8 +88,15 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
+def as_json(value: Any, indent: int | None = None) -> str:
+    """A NaN, which JSON lacks, becomes null."""
+    return json.dumps(
+        json.loads(json.dumps(value), parse_constant=lambda text: None if text == "NaN" else float(text)), indent=indent
+    )
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1) + "\n")
+    write_text(path, as_json(value, indent=1) + "\n")
 
 
 @contextmanager

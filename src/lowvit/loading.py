@@ -13,7 +13,8 @@ from torch import nn
 from lowvit import files
 from lowvit.checkpoint.container import ModelFile
 from lowvit.checkpoint.filling import Filled, fill, has_names_of, with_its_classes
-from lowvit.checkpoint.foreign import read_checkpoint
+from lowvit.checkpoint.foreign import Choice, read_checkpoint
+from lowvit.checkpoint.timm_training import with_timm_args
 from lowvit.checkpoint.vvtq import read_vvtq
 from lowvit.console import log
 from lowvit.errors import LowvitError, suggestion
@@ -26,7 +27,7 @@ from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
 from lowvit.models.hub import download
 from lowvit.models.huggingface import Changes, from_folder
-from lowvit.models.settings import ModelSettings, settled, tell_guessed_view
+from lowvit.models.settings import OF_TRAINING, ModelSettings, check_known, settled
 from lowvit.models.transformers_models import is_transformers_model
 from lowvit.options import options_from
 from lowvit.paths import BEST, FLOAT, LAST
@@ -103,7 +104,8 @@ def open_with_weights(
     name: str, settings: ModelSettings, source: str, num_classes: int | None = None, may_resize: bool = True
 ) -> Filled:
     """The architecture ``name`` with the weights in ``source``, whose classifier may be missing or of no use."""
-    checkpoint = read_checkpoint(source, settings.use_ema)
+    checkpoint = read_checkpoint(source, Choice(settings.use_ema, settings.checkpoint_key))
+    settings = with_timm_args(settings, checkpoint, name)
     changes = Changes(None, settings.kwargs(), pretrained=False)
     is_transformers_file = any("embeddings." in key for key in checkpoint.weights)
     model = _check_has_layers(
@@ -120,13 +122,13 @@ def open_with_weights(
             replace_classifier(model, name_classes(num_classes or 0, None)[0])
         model, has_classifier = fill(model, checkpoint, settings.size, may_resize and not num_classes)
     if has_classifier:
-        with_its_classes(model, checkpoint, bool(settings.classes))
+        with_its_classes(model, checkpoint._replace(classes=[]) if settings.classes else checkpoint)
     elif settings.checkpoint and classifier_names(model) and card_of(model).classes:
         log.warning("%s has no classifier, so the model is an encoder.", source)
         replace_classifier(model, ())
-    _finished(model, settings)
     if timm.is_model(name):
-        tell_guessed_view(card_of(model), settings, source)
+        with_card(model, replace(card_of(model), unknown=OF_TRAINING))
+    check_known(card_of(_finished(model, settings)), source)
     return Filled(model, has_classifier)
 
 
@@ -136,16 +138,20 @@ def open_model(
     pretrained: bool = True,
     into: nn.Module | None = None,
     trust_code: bool = False,
+    feeds_images: bool = True,
 ) -> nn.Module:
+    """Unless lowvit ``feeds_images`` to it, one of its own files need not know how."""
     name = os.fspath(model).removeprefix("local-dir:")
     if settings.checkpoint and into is None:
         return open_with_weights(name, settings, settings.checkpoint).model
-    if settings.use_ema is not None:
-        raise LowvitError("--use-ema does nothing without --checkpoint.")
+    if settings.use_ema is not None or settings.checkpoint_key:
+        raise LowvitError("--use-ema and --checkpoint-key do nothing without --checkpoint.")
     loaded = _open(name, Changes(settings.size, settings.kwargs(), trust_code=trust_code), pretrained, into)
     if into is not None and (loaded is not into or settings.checkpoint):
         raise LowvitError(f"into= needs a file that lowvit.save wrote, and {settings.checkpoint or model} is not one.")
-    return _finished(loaded, settings)
+    if "card" in vars(_finished(loaded, settings)) and (feeds_images or not Path(name).expanduser().is_file()):
+        check_known(card_of(loaded), name)
+    return loaded
 
 
 def load(
@@ -170,7 +176,7 @@ def load(
     """
     options |= {"checkpoint": checkpoint, "model_kwargs": model_kwargs, "classes": classes, "img_size": img_size}
     (settings,) = options_from("load", options | {"mean": mean, "std": std}, ModelSettings)
-    return open_model(model, settings, pretrained, into, trust_code)
+    return open_model(model, settings, pretrained, into, trust_code, feeds_images=False)
 
 
 def load_torch_model(

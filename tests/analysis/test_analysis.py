@@ -91,7 +91,7 @@ def test_the_default_budget_is_what_learned_widths_use(train, data, tmp_path):
     assert 0.95 < bitops(lowvit.load(mixed)) / bitops(lowvit.load(run)) <= 1
 
 
-def test_the_written_config_changes_only_the_widths(train, data, tmp_path, caplog):
+def test_the_written_config_changes_only_the_widths(train, data, tmp_path):
     options = "--weight-steps tensor --attention-steps tensor --input-steps token --offsets all --softmax plain"
     run = train("--wbits 4 --abits 4 --epochs 0 --calib ranges --no-rotate --img-size 24 --exclude head", options)
     cli("analyze", run, "--images 4 --data", data, "--write-config", tmp_path / "widths.yaml")
@@ -103,11 +103,11 @@ def test_the_written_config_changes_only_the_widths(train, data, tmp_path, caplo
         ]
         for r in (run, mixed)
     )
-    assert first == second and "kept the quantizers" not in caplog.text
+    assert first == second
     assert {"rotate: false", "calib: ranges"} < set((mixed / "config.yaml").read_text().splitlines())
     further = train("--wbits 4 --abits 4 --epochs 0", model=run, out="further")
-    cli("analyze", further, "--images 4 --data", data, "--write-config", tmp_path / "widths.yaml")
-    assert "kept the quantizers" in caplog.text
+    with pytest.raises(LowvitError, match="kept the quantizers"):
+        cli("analyze", further, "--images 4 --data", data, "--write-config", tmp_path / "widths.yaml")
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path, train, quantized_run):

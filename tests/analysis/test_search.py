@@ -105,12 +105,10 @@ def test_an_encoder_is_searched_by_cosine_and_told_when_nothing_meets_it(search,
     assert summary(tmp_path / "run")["scores"]["last"]["cosine"] > 0.999
 
 
-def test_a_detector_that_sees_nothing_confirms_nothing(search, tmp_path):
+def test_a_detector_that_sees_nothing_is_refused(search, tmp_path):
     save_family("yolos", tmp_path / "yolos")
-    printed = search("--max-drop 2 --format packed", tmp_path / "yolos")
-    assert summary(tmp_path / "run")["scores"]["last"]["boxes"] == 0
-    assert "too few to tell" in printed and "confirms" not in printed
-    assert read_record(tmp_path / "run").chosen.mean_bits > 6
+    with pytest.raises(LowvitError, match="sure of no boxes"):
+        search("--max-drop 2 --format packed", tmp_path / "yolos")
 
 
 def test_a_limit_that_the_images_cannot_show_is_told_before_the_slow_part(search, tmp_path, monkeypatch, caplog):

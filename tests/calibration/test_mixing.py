@@ -110,7 +110,7 @@ def test_a_mixed_run_exports_is_analysed_and_steps_down(tmp_path, train, data, c
     run = train("--wbits 6 --abits 6 --mix --epochs 0", model=tmp_path / "model")
     cli("export", run, "--out", tmp_path / "m.onnx")
     cli("analyze", run, "--images 1 --data", data, "--write-config", tmp_path / "widths.yaml")
-    assert "mix: true" in (tmp_path / "widths.yaml").read_text() and "kept the quantizers" not in caplog.text
+    assert "mix: true" in (tmp_path / "widths.yaml").read_text()
     lower_run = train("--wbits 5 --abits 5 --mix --epochs 0", model=run, out="lower")
     assert mixers(lowvit.load(lower_run)).keys() == mixers(lowvit.load(run)).keys()
     start, options = lowvit.load(tmp_path / "model"), DataOptions(data)

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,18 @@ import pytest
 import torch
 import transformers as hf
 from families import MLP, SIDE, TEXT, save_family, shaken
-from helpers import CLASSES, cli, images, summary, tiny, weights
+from helpers import CLASSES, cli, images, quantized, summary, tiny, weights
+from PIL import Image
 from safetensors.numpy import load_file
 
 import lowvit
 from lowvit.analysis.size import megabytes
 from lowvit.cli import demo, demo_gains
 from lowvit.cli.main import run
+from lowvit.data.decode import decode
 from lowvit.export.exporters import EXPORTERS
 from lowvit.models.huggingface import VISION_TOWERS
+from lowvit.models.pixels import centre
 from lowvit.tasks.table import TASKS
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +62,12 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
         assert names["quantize_and_train"](tiny(), [(images(), None)] * 2, 3, 2)["regulariser"] > 0
     if page == "docs/export.md":
         assert capsys.readouterr().out.strip() == "red"
+        rng, view = np.random.default_rng(0), replace(tiny().card.preprocessing, crop_pct=1.15)
+        lowvit.export_onnx(quantized(), "model.onnx", crop_pct=view.crop_pct)
+        for pixels in rng.integers(0, 2**16, (20, 31), np.uint16), rng.integers(0, 256, (31, 20, 4), np.uint8):
+            Image.fromarray(pixels).save("cat.jpg", "PNG")
+            exec(snippet, names)
+            assert abs(names["pixels"] - centre(decode("cat.jpg"), view).astype(int)).max() <= 1
 
 
 def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_run, capsys):

@@ -133,3 +133,25 @@ def test_a_model_on_apples_gpu_is_calibrated_on_the_cpu_and_put_back(monkeypatch
     monkeypatch.setattr(type(model), "to", lambda self, device: moves.append(device.type))
     assert same(quantized(model=model).state_dict(), expected.state_dict())
     assert moves == ["mps"] and "no float64" in caplog.text
+
+
+def test_torchs_older_switches_can_be_read_and_are_put_back():
+    def switches():
+        cudnn = torch.backends.cudnn
+        return cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32, cudnn.rnn.fp32_precision
+
+    before = switches()
+    with devices.true_float32():
+        assert switches() == (False, False, "ieee")
+    assert switches() == before
+
+
+def test_a_gpu_that_torch_has_no_code_for_is_named(monkeypatch):
+    answers = {"is_available": True, "device_count": 1, "get_arch_list": ["sm_75", "sm_100a", "compute_120"]}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 9))
+    assert devices.current().type == "cuda"
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 0))
+    with pytest.raises(LowvitError, match=r"no code for a GPU of compute capability 7\.0"):
+        devices.current()

@@ -110,7 +110,7 @@ def test_a_folder_of_c_builds_its_own_runtime_and_gives_its_logits(tmp_path):
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
     file = ModelFile.read(V1 / "packed.safetensors")
-    write_file(tmp_path / "later", file.header | {"version": 3}, file.tensors)
+    write_file(tmp_path / "later", file.header | {"version": 4}, file.tensors)
     with pytest.raises(LowvitError, match="Upgrade lowvit"):
         lowvit.load(tmp_path / "later")
 

@@ -5,18 +5,20 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers as hf
 from families import LABELS, MLP, SIDE, SQUARE, save_family, shaken
 from helpers import images, summary, write_images
+from huggingface_hub.errors import EntryNotFoundError
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import lowvit
 from lowvit import LowvitError
 from lowvit.checkpoint.container import ModelFile, write_file
-from lowvit.models import huggingface
-from lowvit.models.card import Normalize
+from lowvit.models import hub
+from lowvit.models.card import Normalize, Preprocessing
 from lowvit.models.pixels import centre
 
 
@@ -68,13 +70,20 @@ def test_a_trainers_folder_names_its_last_checkpoint(vit, tmp_path):
         lowvit.load(tmp_path / "trainer")
 
 
-def test_a_revision_is_passed_to_the_hub(vit, tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        huggingface, "snapshot_download", lambda name, revision, **_: asked.append((name, revision)) or tmp_path
-    )
+def test_a_hub_that_lists_nothing_gives_its_files_at_a_revision(vit, tmp_path, monkeypatch):
+    vit.save_pretrained(served := tmp_path / "served", max_shard_size=5000)
+    shutil.copy(tmp_path / "preprocessor_config.json", served)
+    (cache := tmp_path / "cache").mkdir()
+
+    def fetch(repository, name, revision):
+        assert (repository, revision) == ("someone/vit", "refs/pr/3")
+        if not (served / name).exists():
+            raise EntryNotFoundError(name)
+        return shutil.copy(served / name, cache)
+
+    monkeypatch.setattr(hub, "hf_hub_download", fetch)
     assert_loads("someone/vit@refs/pr/3", vit)
-    assert asked == [("someone/vit", "refs/pr/3")]
+    assert len(list(cache.glob("*.safetensors"))) > 1
 
 
 @pytest.mark.parametrize(
@@ -219,3 +228,14 @@ def test_a_pooler_that_the_classifier_reads_must_be_in_the_file(tmp_path):
     save_file(kept, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(LowvitError, match=r"missing: .*pooler"):
         lowvit.load(tmp_path)
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash"])
+@pytest.mark.parametrize("shape", [(50, 50), (50, 55), (90, 50)])
+def test_a_crop_pct_above_1_pads_as_timm_does(crop_mode, shape):
+    view = Preprocessing((32, 32), (0.0,) * 3, (1.0,) * 3, "bicubic", 1.15, crop_mode)
+    theirs = timm.data.create_transform(
+        32, interpolation="bicubic", crop_pct=1.15, crop_mode=crop_mode, normalize=False
+    )
+    photo = np.random.default_rng(0).integers(30, 226, (*shape, 3), dtype=np.uint8)
+    assert abs(theirs(Image.fromarray(photo)).permute(1, 2, 0).numpy() - centre(photo, view).astype(int)).max() <= 2

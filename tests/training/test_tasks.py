@@ -170,7 +170,31 @@ def test_a_box_is_found_only_with_its_label_and_its_place():
     found = {"logits": sure[[2, 1, 0, 0, 2, 2]][None], "pred_boxes": boxes.clone()}
     found["pred_boxes"][0, 2, 0] += 0.02
     score = Boxes().score(Boxes().measure(found, wanted, None), None)
-    assert (score["boxes"], score["boxes_found"]) == (3, pytest.approx(100 / 3))
+    assert (score["boxes"], score["false_boxes"], score["boxes_found"]) == (3, 1, 25)
+
+
+def test_false_and_doubled_boxes_cost_and_no_boxes_is_no_score():
+    sure, boxes = 9 * torch.eye(3), torch.tensor([[[0.05 + 0.09 * n, 0.5, 0.05, 0.2] for n in range(11)]])
+
+    def score(ours, theirs, places=boxes):
+        found, wanted = ({"logits": sure[c][None], "pred_boxes": b} for c, b in ((ours, places), (theirs, boxes)))
+        return Boxes().score(Boxes().measure(found, wanted, None), None)
+
+    one, none = [0] + [2] * 10, [2] * 11
+    assert score([0] * 11, one)["boxes_found"] == pytest.approx(100 / 11)
+    assert score([0, 0] + [2] * 9, one, boxes[:, [0] * 11])["boxes_found"] == 50
+    assert score([0] * 11, none)["boxes_found"] == 0 and math.isnan(score(none, none)["boxes_found"])
+
+
+def test_a_detector_that_sees_nothing_says_so(train, tmp_path, data, capsys):
+    save_family("yolos", tmp_path / "yolos")
+    run = train("--wbits 8 --abits 8 --calib ranges", model=tmp_path / "yolos")
+    printed = capsys.readouterr().out
+    assert "sure of no boxes" in printed and "±" not in printed and "100.00" not in printed
+    cli("eval --json", run, "--data", data)
+    assert json.loads(capsys.readouterr().out)["boxes_found"] is summary(run)["scores"]["best"]["boxes_found"] is None
+    cli("report", run)
+    assert "sure of no boxes" in (run / "report.html").read_text()
 
 
 def test_scores_of_worked_examples():

@@ -9,7 +9,7 @@ from torch import nn
 
 from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.calibration.planning import make_plan
-from lowvit.console import log
+from lowvit.errors import LowvitError
 from lowvit.models.card import card_of
 from lowvit.models.settings import ModelSettings
 from lowvit.quant.convert import Plan, plan_of
@@ -34,7 +34,10 @@ def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.
     image = torch.zeros(1, *card_of(model).preprocessing.shape)
     mixings = {name: mixer.mixing for name, mixer in mixers(model).items()}
     if _layout(make_plan(copy.deepcopy(float_model), image, quant, mixings)) != _layout(plan_of(model)):
-        log.warning("This run kept the quantizers of its --model. Add the options that shaped those to the config.")
+        raise LowvitError(
+            f"This run kept the quantizers of {stored['model']}, so its own options would not make them again. "
+            "Analyze the run that calibrated them, or leave --write-config out."
+        )
     for name in quant.without_effect():
         del given[name]
     others = vars(ModelSettings()) | vars(CalibrationOptions())

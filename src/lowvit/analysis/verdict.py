@@ -5,11 +5,13 @@ from lowvit.tasks.drop import drop_in
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score, Task
 from lowvit.training.chance import blind_score, is_near_chance
-from lowvit.training.state import Summary, chosen_score, headline_drop, is_worse
+from lowvit.training.state import Summary, chosen_score, headline_drop
 
 
 def drop_in_words(task: Task, score: Score, labelled: bool, judge: str) -> str | None:
     """``judge`` names the model that ``score`` was compared with."""
+    if shortage := task.too_few(score):
+        return shortage
     if (drop := drop_in(score)) is None:
         return None
     column = task.columns[task.headline]
@@ -59,10 +61,11 @@ def training_in_words(summary: Summary, start: str) -> str | None:
     """Only if training did harm beyond noise, or left the run with the weights that it began with."""
     scores, task = summary["scores"], task_named(summary["task"])
     drop = headline_drop(scores["last"], scores["start"], task)
-    is_behind = is_worse(scores["last"], scores["start"], summary)
-    if is_behind and drop and drop.size > drop.margin:
-        return f"Training ended below its {start}, so the run stands for its best checkpoint."
-    if is_behind and "best" in scores and scores["best"]["step"] == scores["start"]["step"]:
+    chosen = chosen_score(summary)["step"]
+    if drop and drop.size > drop.margin:
+        kept = "" if chosen == scores["last"]["step"] else ", so the run stands for its best checkpoint"
+        return f"Training ended below its {start}{kept}."
+    if chosen == scores["start"]["step"] != scores["last"]["step"]:
         other = f" The trained model is its {LAST}." if drop and drop.size < 0 else ""
         return f"Training brought no clear gain, so the run stands for its {start}.{other}"
     return None

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,11 @@ from torch import nn
 from lowvit import devices, distributed
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.data.sources.options import FROM_PYTHON, DataOptions
-from lowvit.errors import LowvitError, some
+from lowvit.errors import LowvitError
 from lowvit.loading import open_model
 from lowvit.models.card import Card, card_of, with_card
 from lowvit.models.describing import current_card
-from lowvit.models.settings import VIEW, ModelSettings, settled, tell_guessed_view
-from lowvit.models.transformers_models import is_transformers_model
+from lowvit.models.settings import VIEW, ModelSettings, check_fit_for_memory, check_known, settled
 from lowvit.options import options_from
 from lowvit.quant.running import evaluating
 from lowvit.training import run_folder, scoring
@@ -33,21 +32,19 @@ def _path_and_dataset(data: Any) -> tuple[Any, Any]:
 
 
 def _card_for(model: nn.Module, settings: ModelSettings, must_rebuild: bool) -> Card:
-    if "card" in vars(model) and not must_rebuild:
-        return vars(model)["card"]
-    if (card := current_card(model, must_rebuild)) is None:
+    card = vars(model)["card"] if "card" in vars(model) and not must_rebuild else current_card(model, must_rebuild)
+    if card is None:
         raise LowvitError("Only a timm or transformers model can be given here. Use lowvit.quantize and your own loop.")
-    if "card" not in vars(model) and not is_transformers_model(model):
-        tell_guessed_view(card, settings, "A model in memory")
+    check_known(
+        settled(card, replace(ModelSettings(), **{name: getattr(settings, name) for name in VIEW})), "The model"
+    )
     return card
 
 
 @contextmanager
 def _with_settings(model: nn.Module, settings: ModelSettings) -> Iterator[nn.Module]:
     """Afterwards, the model is described as it was before."""
-    changed = [f.name for f in fields(settings) if getattr(settings, f.name) != f.default]
-    if unfit := [name for name in changed if name not in (*VIEW, "classes", "multi_label")]:
-        raise LowvitError(f"evaluate cannot apply {some(unfit)} to a model in memory. Give that to lowvit.load.")
+    check_fit_for_memory(settings, "evaluate")
     before = vars(model).get("card")
     try:
         yield with_card(model, settled(_card_for(model, settings, must_rebuild=False), settings))
@@ -98,7 +95,7 @@ def evaluate(
         name, device = "The model", next((p.device for p in model.parameters()), devices.current())
     else:
         name, device, model = os.fspath(model), devices.current(), open_model(model, settings, trust_code=trust_code)
-        settings = ModelSettings(classes=settings.classes)
+        settings = ModelSettings()
     with ExitStack() as stack:
         stack.enter_context(_with_settings(model, settings))
         if isinstance(reference, nn.Module):
@@ -108,4 +105,4 @@ def evaluate(
             stack.callback(reference.to, next((p.device for p in reference.parameters()), device))
         named = os.fspath(reference) if isinstance(reference, os.PathLike) else reference
         judge = scoring.judge_of(name, model, named, trust_code)
-        return scoring.score(model, judge, images, device, bool(settings.classes), dataset)
+        return scoring.score(name, model, judge, images, device, dataset)

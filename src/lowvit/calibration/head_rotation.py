@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.calibration.statistics import Channels, Statistics, best_factors
-from lowvit.calibration.transforms import Trials, add_to_bias, multiply, orthogonal
+from lowvit.calibration.transforms import Trials, add_to_bias, multiply
 from lowvit.models.structure.deriving import Structure
 from lowvit.models.structure.products import Attention
 from lowvit.models.structure.trace import Rows
+from lowvit.quant.bases import orthogonal
 
 _DAMPING = 0.05
 

@@ -28,9 +28,11 @@ from lowvit.errors import LowvitError, check_range, some, suggestion
 from lowvit.models.card import remember_input_size
 from lowvit.models.structure.deriving import Structure, structure_of
 from lowvit.quant.attention import QAttention, use_sdpa
+from lowvit.quant.bases import rotations_of
 from lowvit.quant.convert import Plan, apply_plan, coverage
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
+from lowvit.quant.float_basis import keep_float_basis, rotated
 from lowvit.quant.mixing import Mixer
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Quantizer
@@ -146,6 +148,7 @@ class Transformed:
         plan = plan_for(self.reference, self.structure, quant, mixings=mixings, centres_values=self.centres_values)
         use_sdpa(model)
         apply_edits(model, edits_of(self.reference))
+        rotations_of(self.reference).mark(model)
         model.load_state_dict(self.reference.state_dict())
         apply_plan(model, plan)
         for name, chosen in self.mixers.items():
@@ -167,6 +170,7 @@ class Transformed:
 
 
 @devices.true_float32()
+@rotated()
 def transformed(
     model: nn.Module,
     images: Tensor,
@@ -177,6 +181,7 @@ def transformed(
 ) -> Transformed:
     """Leaves ``model`` as it is."""
     chunks = in_chunks(images)
+    keeps_basis |= bool(rotations_of(model).modules)
     trials = Trials(copy.deepcopy(model).eval(), chunks[0][:4])
     unfuse(trials.model, quant)
     structure, task = structure_of(trials.model, images), task_for(model, trials.expected)
@@ -229,7 +234,8 @@ def calibrate(
             train_weights(model, start.reference, images, options.calib_steps, seed, store)
     devices.return_freed_memory()
     tell_coverage(model, start.structure)
-    return start.reference
+    keep_float_basis(model)
+    return keep_float_basis(start.reference)
 
 
 def _check_convertible(model: nn.Module) -> None:
@@ -301,7 +307,7 @@ def quantize(
 
     ``calib`` is ranges, quick or thorough, on ``calib_images`` of them. ``override`` gives matching layers other
     widths, as in ``"blocks.0.*=w8a8"``, and ``exclude`` leaves them in float. ``target`` keeps to what the export
-    format qdq or qonnx can hold. ``rotate`` spreads outliers, which moves inner features to another basis. ``mix``
+    format qdq or qonnx can hold. ``rotate`` spreads outliers, which changes what hooks inside a block see. ``mix``
     adds small transforms at run time. ``options`` are the other quantizer and calibration flags of ``lowvit train``.
     """
     options |= {"calib": calib, "calib_images": calib_images, "target": target, "rotate": rotate, "mix": mix}

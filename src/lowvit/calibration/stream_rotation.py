@@ -3,24 +3,23 @@
 Where a stream meets something that cannot absorb the rotation, a linear layer is added to undo it.
 """
 
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.transforms import Trials, add_to_bias, input_channels, multiply, orthogonal
+from lowvit.calibration.transforms import Trials, add_to_bias, input_channels, multiply
 from lowvit.models.structure.deriving import Structure
 from lowvit.models.structure.streams import Norm, Stream
+from lowvit.quant.bases import Basis, Boundary, boundary_of, expect_readers, mark, mean_keeping_rotation
+from lowvit.quant.blocks import within
 from lowvit.quant.edits import BASIS, edit
 from lowvit.quant.running import hooked, outputs
 
-
-def _mean_keeping_rotation(size: int, generator: torch.Generator) -> Tensor:
-    """A random rotation that fixes the all-ones vector, and so commutes with a LayerNorm without its affine."""
-    ones = torch.ones(size, 1, dtype=torch.float64)
-    rest = torch.linalg.qr(ones, mode="complete").Q[:, 1:]
-    return ones @ ones.T / size + rest @ orthogonal(size - 1, generator) @ rest.T
+_LEAST_SCALE = 1e-4  # of a norm's largest
 
 
 def _fold_affine(norm: Any, readers: list[Any], padded: bool = False) -> None:
@@ -46,8 +45,42 @@ def _basis_after(module: nn.Module) -> nn.Module:
     return module.get_submodule(BASIS)
 
 
-def rotate_stream(model: nn.Module, stream: Stream, generator: torch.Generator) -> None:
-    rotation, stored = _mean_keeping_rotation(stream.width, generator), model.state_dict()
+def _after_norm(basis: Basis, norm: Any, padded: bool) -> Basis:
+    """The basis of its output, once its readers have taken over its affine."""
+    least = _LEAST_SCALE * norm.weight.abs().max().clamp_min(1e-12)  # since the way back divides by it
+    scale = norm.weight.abs().clamp_min(least).copysign(norm.weight)
+    shift = torch.zeros_like(scale) if padded or norm.bias is None else norm.bias
+    scales, shifts = (tuple(float(f"{value:.6g}") for value in part.tolist()) for part in (scale, shift))
+    return replace(basis, scale=scales, shift=shifts)
+
+
+def _mark_boundaries(model: nn.Module, stream: Stream, basis: Basis) -> None:
+    """Where the stream passes from one module to the next."""
+
+    def outside(names: Iterable[str]) -> list[str]:
+        return [name for name in names if not any(within(name, block) for block in stream.blocks)]
+
+    readers = [*stream.blocks, *outside([*stream.readers, *(norm.name for norm in stream.norms)])]
+    writers = [*stream.blocks[: -1 if stream.leaves_bare else None], *outside(stream.writers), *stream.entries]
+    for side, names in ("reads", readers), ("writes", writers):
+        for name in names:
+            mark(model.get_submodule(name), **{side: basis})
+    for path, _, key in (key.rpartition(".") for key in outside(stream.embeddings)):
+        owner = model.get_submodule(path)
+        mark(owner, tensors=(boundary_of(owner) or Boundary()).tensors | {key: basis})
+    for described in stream.norms:
+        norm: Any = model.get_submodule(described.name)
+        if not described.in_block and described.readers and len(norm.weight) == stream.width:
+            mark(norm, writes=(after := _after_norm(basis, norm, described.padded)))
+            for name in described.readers:
+                mark(model.get_submodule(name), reads=after)
+            expect_readers(model, described.readers)
+
+
+def rotate_stream(model: nn.Module, stream: Stream, seed: int, widths: tuple[int, ...]) -> None:
+    """``widths`` are those of the streams that were tried before it, and its own."""
+    rotation, stored = mean_keeping_rotation(seed, widths), model.state_dict()
+    _mark_boundaries(model, stream, Basis(seed, widths, (rotation[0, 0].item(), rotation[0, 1].item())))
     readers: list[Any] = [model.get_submodule(name) for name in stream.readers]
     writers: list[Any] = [model.get_submodule(name) for name in stream.writers]
     for described in stream.norms:
@@ -100,15 +133,16 @@ def centre_norms(model: nn.Module, norms: list[Norm], chunks: list[Tensor]) -> N
 
 def rotate_streams(trials: Trials, structure: Structure, chunks: list[Tensor], seed: int) -> bool:
     """Whether any could be rotated."""
-    norms, is_rotated, generator = [], False, torch.Generator().manual_seed(seed)
+    norms, is_rotated, widths = [], False, list[int]()
     if not structure.streams:
         trials.skip("residual stream", "this model", "it has no list of attention blocks")
     for stream in structure.streams:
         if stream.obstacle:
             trials.skip("residual stream", stream.blocks[0], stream.obstacle)
-        elif trials.attempt(
-            "residual stream", stream.blocks[0], partial(rotate_stream, stream=stream, generator=generator)
-        ):
+            continue
+        widths.append(stream.width)
+        rotate = partial(rotate_stream, stream=stream, seed=seed, widths=tuple(widths))
+        if trials.attempt("residual stream", stream.blocks[0], rotate, with_twin=True):
             is_rotated = True
             norms += [norm for norm in stream.norms if norm.in_block]
     if norms:

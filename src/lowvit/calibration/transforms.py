@@ -10,14 +10,10 @@ from torch import Tensor, nn
 from lowvit.console import log
 from lowvit.errors import some
 from lowvit.quant.edits import edit
+from lowvit.quant.float_basis import twin
 from lowvit.quant.running import Outputs, outputs
 
 _TOLERANCE = 1e-4  # of each output's largest value
-
-
-def orthogonal(size: int, generator: torch.Generator) -> Tensor:
-    q, r = torch.linalg.qr(torch.randn(size, size, generator=generator, dtype=torch.float64))
-    return q * r.diagonal().sign()
 
 
 def multiply(tensor: Tensor | None, matrix: Tensor, axis: int) -> None:
@@ -53,18 +49,21 @@ class Trials:
         for (what, reason), places in self.skipped.items():
             log.warning("Not rotating the %s of %s: %s.", what, some(places, 2), reason)
 
-    def attempt(self, what: str, where: str, transform: Callable[[nn.Module], None]) -> bool:
+    def attempt(self, what: str, where: str, transform: Callable[[nn.Module], None], with_twin: bool = False) -> bool:
         trial = copy.deepcopy(self.model)
         try:
             transform(trial)
-            found = outputs(trial, self.probe)
+            found = [outputs(each, self.probe) for each in [trial, *([twin(trial)] if with_twin else [])]]
         except RuntimeError as error:
             if "shape" not in str(error) and "size" not in str(error):
                 raise
             self.skip(what, where, "its channels are not where they were expected")
             return False
         for name, expected in self.expected.items():
-            change, size = (found[name].float() - expected.float()).abs().max(), expected.float().abs().max()
+            change, size = (
+                torch.stack([(own[name].float() - expected.float()).abs().max() for own in found]).max(),
+                expected.float().abs().max(),
+            )
             if not change <= _TOLERANCE * size:
                 self.skip(what, where, f"{name} of up to {size:.2g} would change by {change:.1e}")
                 return False

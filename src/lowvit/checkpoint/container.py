@@ -16,13 +16,15 @@ from lowvit.errors import LowvitError, some
 from lowvit.models.build import build, load_weights, trial_run
 from lowvit.models.card import Card, with_card
 from lowvit.models.limits import check_size
+from lowvit.quant.bases import Rotations, rotations_of
 from lowvit.quant.convert import Plan, apply_plan, plan_of, plan_to_json
 from lowvit.quant.edits import Edits, apply_edits, edits_of
+from lowvit.quant.float_basis import keep_float_basis
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.running import hooked
 
 FORMAT = "checkpoint"
-VERSION = 2  # of checkpoints and packed files
+VERSION = 3  # of checkpoints and packed files
 HEADER_KEY = "lowvit"
 # The header ends with the layers and the state, and a run's last checkpoint is of neither kind.
 FLOAT_KIND = seals.Kind("a float checkpoint from lowvit.save", rb'\\"layers\\":\{\},\\"state\\":null\}')
@@ -53,8 +55,8 @@ def write_file(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -
 
 
 def model_header(model: nn.Module, card: Card | None, kind: str) -> dict[str, Any]:
-    described = {"card": card and card.to_json(), "edits": edits_of(model), "layers": plan_to_json(plan_of(model))}
-    return {"format": kind, "version": VERSION, **described}
+    described = {"card": card and card.to_json(), "edits": edits_of(model), "rotations": rotations_of(model).to_json()}
+    return {"format": kind, "version": VERSION, **described, "layers": plan_to_json(plan_of(model))}
 
 
 def _split(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
@@ -146,13 +148,15 @@ class ModelFile:
             check_size(lambda: build(card), card.args, values, self.path)
         model = build(card) if into is None else with_card(into, card) if card else into
         edits = files.typed(self.path, self.header.get("edits", {}), Edits)
+        rotations = files.typed(self.path, self.header.get("rotations", {}), Rotations)
         try:
             apply_edits(model, edits)
             if plan_of(model) != plan:
                 apply_plan(model, plan)
+            keep_float_basis(model, rotations)
             if into is None and _other_transformers(card):
                 _check_all_run(model, card)
-        except (AttributeError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             advice = f" Open it with transformers {version}." if (version := _other_transformers(card)) else ""
             raise LowvitError(f"The layers in {self.path} are not those of the model: {error}.{advice}") from error
         return model

@@ -1,4 +1,4 @@
-"""Give an architecture the weights in someone else's checkpoint, and say what was left out or guessed."""
+"""Give an architecture the weights in someone else's checkpoint, and say what was left out."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ from lowvit.console import log
 from lowvit.errors import some
 from lowvit.models.build import build, classifier_names, describe, load_weights, replace_classifier, resize
 from lowvit.models.card import card_of, for_channels, with_card
-from lowvit.models.classes import is_unnamed, name_classes
+from lowvit.models.classes import numbered
 from lowvit.models.settings import named
 from lowvit.models.transformers_models import is_transformers_model
 
@@ -44,7 +44,7 @@ def has_names_of(model: nn.Module, checkpoint: Checkpoint) -> bool:
 def _inner(model: nn.Module, checkpoint: Checkpoint) -> tuple[_Weights, _Weights]:
     """The weights of the model itself, and those of whatever was wrapped around it."""
     prefixes = _prefixes(model, checkpoint.weights) or [""]
-    prefix = choose_copy(prefixes, checkpoint.use_ema, checkpoint.source)
+    prefix = choose_copy(prefixes, checkpoint.choice, checkpoint.source)
     others = tuple(other for other in prefixes if other and not prefix.startswith(other))
     weights = {key: tensor for key, tensor in checkpoint.weights.items() if not key.startswith(others)}
     inside = {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
@@ -94,10 +94,11 @@ def _shaped_for(model: Any, weights: _Weights, size: tuple[int, int] | None) -> 
 
 
 def _lone_classifier(outside: _Weights) -> _Weights:
-    """A linear layer beside the encoder, by weight and bias."""
+    """A linear layer, by weight and bias, that is all there is beside the encoder."""
     heads = {key: t for key, t in outside.items() if any(f".{name}." in f".{key}" for name in _OWN_HEADS)}
     kinds = sorted(key.rpartition(".")[2] for key in heads)
-    return heads if kinds == ["bias", "weight"] and sorted(t.ndim for t in heads.values()) == [1, 2] else {}
+    is_alone = all(key in heads or key.startswith(("criterion.", "loss")) for key in outside)
+    return heads if is_alone and kinds == ["bias", "weight"] and {t.ndim for t in heads.values()} == {1, 2} else {}
 
 
 def _under(weights: _Weights, names: list[str]) -> _Weights:
@@ -115,33 +116,24 @@ def _take_classifier(model: nn.Module, weights: _Weights, outside: _Weights, may
     counts = {len(tensor) for key, tensor in (theirs or beside).items() if tensor.ndim == 2}
     if may_resize and len(counts) == 1 and (count := counts.pop()) != len(card_of(model).classes):
         trial = build(card_of(model))
-        replace_classifier(trial, name_classes(count, None)[0])
+        replace_classifier(trial, numbered(count))
         own = _under(trial.state_dict(), classifier_names(trial))
         if sorted(_shapes(own).values()) == sorted(_shapes(theirs or beside).values()):
             replace_classifier(model, card_of(trial).classes)
-            with_card(model, replace(card_of(model), wordnet_ids=name_classes(count, None)[1]))
     names = classifier_names(model)
     own = _under(model.state_dict(), names)
     if beside and sorted(_shapes(own).values()) == sorted(_shapes(beside).values()):
-        log.warning("As a guess, taking %s for the classifier.", some(beside))
+        log.warning("Taking %s for the classifier.", some(beside))
         weights |= {f"{names[0]}.{key.rpartition('.')[2]}": outside.pop(key) for key in beside}
     return bool(own) and _shapes(_under(weights, names)) == _shapes(own)
 
 
-def with_its_classes(model: nn.Module, checkpoint: Checkpoint, are_given: bool) -> nn.Module:
-    """``are_given`` says whether the user has named them."""
+def with_its_classes(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
+    """The architecture's names say nothing about a classifier from elsewhere."""
     card = card_of(model)
-    if are_given or not card.classes:
-        return model
-    if len(checkpoint.classes) == len(card.classes):
+    if card.classes and len(checkpoint.classes) == len(card.classes):
         return with_card(model, named(card, checkpoint.classes, checkpoint.source))
-    if not is_unnamed(card.classes):
-        log.warning(
-            "%s names no classes. As a guess, they are the model's own: %s. --classes FILE gives others.",
-            checkpoint.source,
-            some(card.classes, 2),
-        )
-    return model
+    return with_card(model, replace(card, classes=numbered(len(card.classes)), wordnet_ids=(), class_order=None))
 
 
 def fill(model: nn.Module, checkpoint: Checkpoint, size: tuple[int, int] | None, may_resize: bool) -> Filled:

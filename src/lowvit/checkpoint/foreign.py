@@ -1,5 +1,6 @@
 """Find the weights in a checkpoint from someone else's training script."""
 
+import argparse
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -7,49 +8,54 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import yaml
 from torch import Tensor
 
 from lowvit import files
-from lowvit.console import log
 from lowvit.errors import LowvitError, first_line, some
 from lowvit.models.classes import in_class_order
 
 _USUAL = ("state_dict", "model", "model_state_dict")
 _WRAPPERS = ("module.", "model.", "net.")  # of DDP, and of Lightning modules
 _CLASS_KEYS = ("class_to_idx", "classes", "class_names", "label_names", "id2label")
+_OF_TIMM = {"model", "mean", "std", "crop_pct"}  # among the arguments of its train.py
 _DEPTH = 3
+
+
+class Choice(NamedTuple):
+    """Which of a checkpoint's models the user asks for."""
+
+    use_ema: bool | None = None
+    key: str | None = None
 
 
 class Checkpoint(NamedTuple):
     source: str
     weights: dict[str, Tensor]
     classes: list[str]  # if it names them
-    use_ema: bool | None  # None once the choice is made
+    choice: Choice  # what is left of it, for copies that only the architecture tells apart
+    timm_args: dict[str, Any]  # if timm's train.py wrote it
 
 
 def _is_averaged(name: str) -> bool:
     return bool(re.search(r"(?<![a-z])(ema|swa|teacher|momentum)(?![a-z])", name.lower()))
 
 
-def choose_copy(names: Sequence[str], use_ema: bool | None, source: str) -> str:
+def choose_copy(names: Sequence[str], choice: Choice, source: str) -> str:
     """One of the copies of a model that a checkpoint holds under ``names``."""
-    if use_ema and not any(map(_is_averaged, names)):
+    if choice.use_ema and not any(map(_is_averaged, names)):
         raise LowvitError(f"{source} holds no averaged weights. Leave --use-ema out.")
-    wanted = any("teacher" in name for name in names) and any("student" in name for name in names)
-    wanted = wanted if use_ema is None else use_ema
-    chosen, *others = sorted(names, key=lambda name: (_is_averaged(name) != wanted, name not in _USUAL, len(name)))
-    if others:
-        switches = any(_is_averaged(other) != _is_averaged(chosen) for other in others)
-        how = f" {'--no-use-ema' if wanted else '--use-ema'} takes the other." * switches
-        if use_ema is None or not switches:
-            log.warning(
-                "%s holds several models. As a guess, taking %r and not %s.%s",
-                source,
-                chosen,
-                some(map(repr, others)),
-                how,
-            )
-    return chosen
+    keys = {name: name.rstrip(".") or "." for name in names}
+    fitting = [n for n in names if choice.key in (None, keys[n]) and choice.use_ema in (None, _is_averaged(n))]
+    if len(fitting) == 1:
+        return fitting[0]
+    averaged = [keys[name] for name in names if _is_averaged(name)]
+    other = (
+        f"--use-ema for {averaged[0]}, --no-use-ema for the other, or " if (len(averaged), len(names)) == (1, 2) else ""
+    )
+    raise LowvitError(
+        f"{source} holds models under {some(map(repr, keys.values()), 8)}. Say which: give {other}--checkpoint-key KEY."
+    )
 
 
 def _state_dicts(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Tensor]]]:
@@ -81,15 +87,29 @@ def _content(source: str) -> Any:
         return files.load_tensors(path)
 
 
-def read_checkpoint(source: str, use_ema: bool | None = None) -> Checkpoint:
+def _timm_args(content: dict[str, Any], source: str) -> dict[str, Any]:
+    """From the checkpoint itself, or from the args.yaml beside it."""
+    args = vars(content["args"]) if isinstance(content.get("args"), argparse.Namespace) else {}
+    if not args.keys() >= _OF_TIMM and (path := Path(source).expanduser().with_name("args.yaml")).is_file():
+        with files.reading(path, yaml.YAMLError):
+            args = files.typed(path, yaml.safe_load(path.read_bytes()), dict[str, Any])
+    return args if args.keys() >= _OF_TIMM else {}
+
+
+def read_checkpoint(source: str, choice: Choice) -> Checkpoint:
     content = _content(source)
     found = dict(_state_dicts(content))
     if not found:
         raise LowvitError(f"{source} holds no weights. Give a file with a model's state dict.")
     sizes = {name: sum(tensor.numel() for tensor in weights.values()) for name, weights in found.items()}
-    copies = [name for name in found if 2 * sizes[name] > max(sizes.values()) or name in _USUAL] or list(found)
+    copies = [name for name in found if 2 * sizes[name] > max(sizes.values()) or name in (*_USUAL, choice.key)]
+    copies, args = copies or list(found), _timm_args(content, source)
+    if args and "state_dict_ema" in copies and choice == Choice():  # timm scored these, and loads them itself
+        choice = Choice(use_ema=True)
     chosen = copies[0]
-    if len(copies) > 1 or _is_averaged(chosen):
-        chosen, use_ema = choose_copy(copies, use_ema, source), None
+    if len(copies) > 1 or _is_averaged(chosen) or chosen == choice.key:
+        is_inner = choice.key not in copies and choice.use_ema is not None
+        chosen = choose_copy(copies, choice._replace(key=None) if is_inner else choice, source)
+        choice = Choice(key=choice.key if is_inner else None)
     classes: Any = next((content[key] for key in _CLASS_KEYS if isinstance(content.get(key), list | tuple | dict)), [])
-    return Checkpoint(source, _unwrapped(found[chosen]), in_class_order(classes), use_ema)
+    return Checkpoint(source, _unwrapped(found[chosen]), in_class_order(classes), choice, args)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.calibration.planning import make_plan
-from lowvit.checkpoint.foreign import read_checkpoint
+from lowvit.checkpoint.foreign import Choice, read_checkpoint
 from lowvit.errors import LowvitError
 from lowvit.models.build import from_timm, load_weights, replace_classifier
 from lowvit.models.card import card_of, with_card
-from lowvit.models.classes import name_classes
+from lowvit.models.classes import name_classes, numbered
 from lowvit.models.hf_vit import join_qkv
+from lowvit.models.settings import OF_TRAINING
 from lowvit.quant.convert import apply_plan
 from lowvit.quant.layers import LayerPlan, Quantized
 from lowvit.quant.options import QuantOptions
@@ -112,7 +113,7 @@ class _Quantizers:
 
 
 def read_vvtq(path: Path) -> nn.Module:
-    weights = to_timm_keys(read_checkpoint(str(path)).weights)
+    weights = to_timm_keys(read_checkpoint(str(path), Choice()).weights)
     architecture = _architecture(weights)
     head = weights.get("head.weight", weights.get("head.fc.weight"))
     if not architecture or head is None:
@@ -120,11 +121,15 @@ def read_vvtq(path: Path) -> nn.Module:
             f"{path} is not a DeiT, Swin-T or SReT from VVTQ. Name its architecture, with --checkpoint {path}."
         )
     model = from_timm(architecture, pretrained=False)
-    classes, ids = name_classes(len(head), None)
+    # Without quantizers it may be from any script. VVTQ's own trains on ImageNet.
+    is_vvtq = any(key.rpartition(".")[2] in QUANTIZER_FIELDS for key in weights)
+    classes, ids = name_classes(len(head), None) if is_vvtq else (numbered(len(head)), ())
     replace_classifier(model, classes)
     card = card_of(model)
     preprocessing = replace(card.preprocessing, interpolation="bilinear", crop_pct=0.875)
-    with_card(model, replace(card, wordnet_ids=ids, preprocessing=preprocessing))
+    with_card(
+        model, replace(card, wordnet_ids=ids, preprocessing=preprocessing, unknown=() if is_vvtq else OF_TRAINING)
+    )
     load_weights(model, {key: t for key, t in weights.items() if key.rpartition(".")[2] not in QUANTIZER_FIELDS}, path)
 
     stored = _Quantizers(weights, architecture, path)

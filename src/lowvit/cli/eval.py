@@ -1,10 +1,9 @@
-import json as json_module
 from pathlib import Path
 from typing import Annotated
 
 from torch import nn
 
-from lowvit import devices, distributed
+from lowvit import devices, distributed, files
 from lowvit.analysis.size import size_in_words
 from lowvit.analysis.verdict import chance_in_words, drop_in_words
 from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config, TrustCode, section
@@ -61,7 +60,7 @@ def score_and_print(
 ) -> None:
     loaded = open_model(model, settings, trust_code=trust_code)
     judge = scoring.judge_of(model, loaded, reference, trust_code)
-    score = scoring.score(loaded, judge, data, devices.current(), bool(settings.classes))
+    score = scoring.score(model, loaded, judge, data, devices.current())
     task = task_of(card_of(loaded))
     if distributed.rank() != 0:
         return
@@ -69,7 +68,7 @@ def score_and_print(
     if show_widths:
         print_widths(loaded)
     if json:
-        print(json_module.dumps(score))
+        print(files.as_json(score))
     else:
         is_float = judge is not None and not (plan_of(judge) or isinstance(judge, ExportedModel))
         _print_summary(loaded, score, "float" if is_float else "the reference")

@@ -50,16 +50,16 @@ def launch(processes: int, nodes: int = 1, node: int = 0, address: tuple[str, in
         sys.exit(failure.exitcode)
 
 
-def on_ranks(processes: int, work: Callable[[], None], backend: str | None = None) -> None:
+def on_ranks(processes: int, work: Callable[[], int | None], backend: str | None = None) -> int | None:
     """Do ``work`` here, as a rank if torchrun started this process, or else on ``processes`` new ranks."""
     if processes < 1:
         raise LowvitError(f"--nproc must be at least 1, not {processes}.")
     if processes > 1 and "RANK" not in os.environ:
         launch(processes)
-        return
+        return None
     try:
         with distributed.joined(backend), devices.when_memory_runs_out("running the model", _FREE_MEMORY):
-            work()
+            return work()
     except RuntimeError as error:
         signals.check()
         if not isinstance(error, DistError) and "gloo" not in str(error).lower():

@@ -14,7 +14,7 @@ from cyclopts import App, CycloptsError, Parameter
 from lowvit import __version__, signals
 from lowvit.cli.config import apply_config, split_lists
 from lowvit.console import StderrHandler, Unfailing, log, silence
-from lowvit.errors import FellShort, LowvitError, printable
+from lowvit.errors import FELL_SHORT, FellShort, LowvitError, printable
 
 _COMMANDS = {
     "demo": "See every step on a small model, in a few minutes and with no network.",
@@ -52,15 +52,14 @@ def _app(invoked: str | None) -> App:
 
 
 @signals.handling()
-def run(arguments: Sequence[str]) -> None:
-    """Run one command. ``LowvitError`` and ``Stopped`` are left to the caller."""
+def run(arguments: Sequence[str]) -> int | None:
+    """Run one command, and return any status. ``LowvitError`` and ``Stopped`` are left to the caller."""
     if arguments and arguments[0] == "vvtq":  # its flags follow argparse's rules, as the original's do
         from lowvit.cli.vvtq import command
 
-        command(*arguments[1:])
-        return
+        return command(*arguments[1:])
     try:
-        _app(next(iter(arguments), None))(split_lists(arguments), exit_on_error=False, print_error=False)
+        return _app(next(iter(arguments), None))(split_lists(arguments), exit_on_error=False, print_error=False)
     except CycloptsError as error:
         raise LowvitError(" ".join(str(error).split())) from error
 
@@ -69,7 +68,7 @@ def _exit_status(arguments: Sequence[str]) -> int:
     """Run one command, and say how it ended."""
     try:
         with signals.explaining_crashes():
-            run(arguments)
+            status = run(arguments)
         sys.stdout.flush()
     except signals.Stopped as stop:
         signals.ignore()
@@ -80,11 +79,11 @@ def _exit_status(arguments: Sequence[str]) -> int:
         return 141
     except (LowvitError, OSError) as error:
         print(printable(f"lowvit: error: {error}"), file=sys.stderr)
-        return 3 if isinstance(error, FellShort) else 1
+        return FELL_SHORT if isinstance(error, FellShort) else 1
     except Exception:
         traceback.print_exc()
         return 1
-    return 0
+    return status or 0
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -9,7 +9,7 @@ from lowvit.cli.config import MODEL, SETTINGS, Config, section
 from lowvit.cli.next_command import print_next
 from lowvit.cli.tables import print_table
 from lowvit.data.sources.options import DataOptions
-from lowvit.errors import printable
+from lowvit.errors import FELL_SHORT, printable
 from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.models.settings import ModelSettings
@@ -23,7 +23,7 @@ def command(
     goal: Annotated[Goal | None, section("Quality to keep", 3)] = None,
     options: Annotated[SearchOptions, section("Search", 4)],
     config: Config = None,
-) -> None:
+) -> int | None:
     """Find the smallest model that keeps a quality. It leaves an ordinary run, with the exported file in it.
 
     Example: lowvit search --model google/vit-base-patch16-224 --data photos --max-drop 1 --out run
@@ -39,3 +39,4 @@ def command(
     chance = run_chance_in_words(summary, len(card_of(load(options.out)).classes))
     print(*filter(None, (run_drop_in_words(summary), *frontier.verdicts(record, summary), chance)), sep="\n")
     print_next("report", options.out)
+    return FELL_SHORT if chance or frontier.misses(record, summary) else None

@@ -14,6 +14,7 @@ from lowvit.cli.tables import print_table, print_widths
 from lowvit.data.augmenting import AugmentOptions
 from lowvit.data.crops import CropOptions
 from lowvit.data.sources.options import DataOptions
+from lowvit.errors import FELL_SHORT
 from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.paths import PACKED
@@ -53,7 +54,8 @@ def _print_scores(summary: Summary, quantized: bool) -> None:
         print("The images have no labels, so these figures are agreement with the teacher's top class.")
 
 
-def print_summary(summary: Summary, run: Path, data: DataOptions) -> None:
+def print_summary(summary: Summary, run: Path, data: DataOptions) -> int | None:
+    """Returns a status, if the run is no better than a guess."""
     model = load(run)
     quantized = bool(plan_of(model))
     _print_scores(summary, quantized)
@@ -64,20 +66,23 @@ def print_summary(summary: Summary, run: Path, data: DataOptions) -> None:
     print(*filter(None, (size_in_words(model), run_drop_in_words(summary), chance)), sep="\n")
     if chance:
         print_next("report", run)
-    elif quantized:
+        return FELL_SHORT
+    if quantized:
         print_next("export", run, "--out", run / PACKED)
     else:
         folder = run.with_name(f"{run.name}-w4a4") if run.name not in ("", "..") else run / "w4a4"
         print_next("train", "--model", run, *data_flags(vars(data)), "--wbits", 4, "--abits", 4, "--out", folder)
+    return None
 
 
-def train_and_print(job: Job, show_widths: bool) -> None:
+def train_and_print(job: Job, show_widths: bool) -> int | None:
     # Not while calibrating, where keeping what is freed would raise the peak by a gigabyte.
     summary = train(job, devices.current(), before_steps=devices.keep_freed_memory)
-    if distributed.rank() == 0:
-        if show_widths:
-            print_widths(load(job.run.out))
-        print_summary(summary, job.run.out, job.data)
+    if distributed.rank() != 0:
+        return None
+    if show_widths:
+        print_widths(load(job.run.out))
+    return print_summary(summary, job.run.out, job.data)
 
 
 def command(
@@ -96,10 +101,10 @@ def command(
     show_widths: Annotated[bool, Parameter(group=GENERAL, help="End with each layer's widths and BitOps.")] = False,
     nproc: Processes = 1,
     config: Config = None,
-) -> None:
+) -> int | None:
     """Quantize a model and train it. Without --wbits and --abits, tune it in float.
 
     Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run
     """
     job = Job(model, data, run, quant, calibration, teaching, crop, optimizer, schedule, constraints, augment)
-    on_ranks(nproc, lambda: train_and_print(job, show_widths))
+    return on_ranks(nproc, lambda: train_and_print(job, show_widths))

@@ -14,15 +14,16 @@ from lowvit.cli.eval import score_and_print
 from lowvit.cli.launch import launch, on_ranks
 from lowvit.cli.train import train_and_print
 from lowvit.compat.flags import parse
-from lowvit.compat.options import as_words, data_options, evaluated_model, training_options
+from lowvit.compat.options import as_words, data_options, evaluated_model, settings_of, training_options
 from lowvit.console import log
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError
+from lowvit.models.settings import ModelSettings
 from lowvit.options import options_from
 from lowvit.training.job import Job
 
 
-def _run(args: argparse.Namespace, processes: int) -> None:
+def _run(args: argparse.Namespace, processes: int) -> int | None:
     def announce(*words: str) -> None:
         rest = data | {"show_widths": args.show_bit_state, "nproc": processes if processes > 1 else None}
         line = shlex.join([*words, *as_words(rest)])
@@ -30,11 +31,13 @@ def _run(args: argparse.Namespace, processes: int) -> None:
 
     data = data_options(args, processes)
     if args.evaluate:
-        announce("eval", model := evaluated_model(args))
-        score_and_print(model, options_from("eval", data, DataOptions)[0], show_widths=args.show_bit_state)
-    else:
-        announce("train", *as_words(options := training_options(args)))
-        train_and_print(Job.of(options | data), args.show_bit_state)
+        model, settings = evaluated_model(args), settings_of(args, args.resume or args.finetune)
+        announce("eval", model, *as_words(settings))
+        images, said = options_from("eval", data | settings, DataOptions, ModelSettings)
+        score_and_print(model, images, said, show_widths=args.show_bit_state)
+        return None
+    announce("train", *as_words(options := training_options(args)))
+    return train_and_print(Job.of(options | data), args.show_bit_state)
 
 
 def _address(url: str) -> tuple[str, int]:
@@ -46,7 +49,7 @@ def _address(url: str) -> tuple[str, int]:
     return parts.hostname, parts.port or 0
 
 
-def command(*arguments: str) -> None:
+def command(*arguments: str) -> int | None:
     args = parse(list(arguments))
     if args.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = str(args.gpu)
@@ -57,7 +60,7 @@ def command(*arguments: str) -> None:
         if args.dist_backend not in ("gloo", "nccl" if torch.cuda.is_available() else "gloo"):
             raise LowvitError(f"--dist-backend {args.dist_backend} cannot run here. Use gloo, or nccl with a GPU.")
         launch(processes, args.world_size, args.rank, _address(args.dist_url))
-        return
+        return None
     with ExitStack() as stack:
         if args.log and os.environ.get("RANK", "0") == "0":
             path = Path(args.log, "log.txt") if Path(args.log).is_dir() else Path(args.log)
@@ -67,4 +70,4 @@ def command(*arguments: str) -> None:
             stack.callback(log.removeHandler, handler)
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.INFO)
-        on_ranks(1, lambda: _run(args, processes), args.dist_backend)
+        return on_ranks(1, lambda: _run(args, processes), args.dist_backend)

@@ -5,16 +5,20 @@ import os
 from pathlib import Path
 from typing import Any
 
+import timm
+
 from lowvit import files
+from lowvit.checkpoint.container import ModelFile
 from lowvit.compat.flags import MODELS
 from lowvit.console import log
 from lowvit.errors import LowvitError, flag
-from lowvit.loading import load_torch_model
+from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.paths import LAST
 from lowvit.quant.options import SIDE_OPTIONS
 from lowvit.training.schedule import unused_options
 from lowvit.training.source_model import nominal_widths
+from lowvit.training.state import RunState
 
 _ON_BY_DEFAULT = ("rotate", "pretrained", "sched_on_updates")
 
@@ -37,7 +41,13 @@ def _widths(args: argparse.Namespace) -> tuple[int | None, int | None]:
 
 
 def _check_resumed(args: argparse.Namespace) -> None:
-    model = load_torch_model(args.resume)
+    model = load(args.resume)
+    is_original = Path(args.resume).is_file() and not files.is_safetensors(Path(args.resume))
+    if is_original and (args.act_unsigned or args.act_layer != "gelu"):
+        raise LowvitError(
+            f"{args.resume} can only be read as signed and with GELU. To train from its weights with --act-unsigned "
+            "or --act-layer, give it as --finetune."
+        )
     if (card_of(model).architecture, nominal_widths(model)) != (MODELS[args.model], _widths(args)):
         wbits, abits = (bits or -1 for bits in nominal_widths(model))
         raise LowvitError(
@@ -77,6 +87,20 @@ def _schedule(args: argparse.Namespace) -> dict[str, Any]:
     return {"sched": sched, "sched_on_updates": False, **kept}
 
 
+def settings_of(args: argparse.Namespace, weights: str | None) -> dict[str, Any]:
+    """What the original takes for granted about its weights. A file that it quantized says so itself."""
+    if not weights or (weights == args.resume and not card_of(load(weights)).unknown):
+        return {}
+    order = "imagenet" if args.num_classes == 1000 else "sorted"
+    usual: Any = timm.get_pretrained_cfg(MODELS[args.model])
+    return {
+        "mean": list(usual.mean),
+        "std": list(usual.std),
+        "crop_pct": 0.875 if args.evaluate else usual.crop_pct,
+        "class_order": order,
+    }
+
+
 def _start(args: argparse.Namespace) -> dict[str, Any]:
     """The options that say which weights and quantizers training starts from."""
     resumed = Path(args.resume or "")
@@ -85,14 +109,19 @@ def _start(args: argparse.Namespace) -> dict[str, Any]:
         _check_resumed(args)
         epoch = 0 if files.is_safetensors(resumed) else files.load_torch(resumed).get("epoch", 0)
         log.warning("Continuing from the weights and steps in %s, with a new optimizer state.", resumed)
-        return {"model": args.resume, "start_epoch": args.start_epoch or epoch, "resume": "auto"}
+        return {"model": args.resume, "start_epoch": args.start_epoch or epoch, "resume": "auto"} | settings_of(
+            args, args.resume
+        )
     start = {
         "model": MODELS[args.model],
         "finetune": args.finetune,
         "pretrained": bool(args.finetune or args.pretrained),
         "start_epoch": args.start_epoch or None,
-    }
+    } | settings_of(args, args.finetune)
     if args.resume:
+        if (run_folder / LAST).exists():  # it keeps the settings that it began with
+            stored = RunState.of(ModelFile.read(run_folder / LAST)).options
+            start |= {name: stored.get(name) or None for name in settings_of(args, args.finetune)}
         start |= {"resume": "must", "out": run_folder}
     return start | (_quantizers(args) if any(_widths(args)) else {})
 

@@ -131,11 +131,16 @@ class TrainingBatches:
     crops_in_turn: bool = True
     """Use all of an image's stored crops before any repeats. Runs of format version 1 draw them anew at each visit."""
     augmenter: Augmenter | None = None
+    places: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """Of the images that ``order`` counts, rising. Default: all."""
+
+    def __post_init__(self) -> None:
+        self.places = self.places if len(self.places) else np.arange(self.order.images)
 
     def _stored_crops(self, stored: int, index: int, visit: int, count: int) -> np.ndarray:
         if not self.crops_in_turn:
             return np.random.default_rng([self.order.seed, visit, index]).permutation(stored)[:count]
-        turns = self.order.crops_before(index, visit) + np.arange(count)
+        turns = self.order.crops_before(int(self.places.searchsorted(index)), visit) + np.arange(count)
         return np.random.default_rng([self.order.seed, 0, index]).permutation(stored)[turns % stored]
 
     def _load(self, index: int, visit: int, count: int) -> tuple[np.ndarray, Crops, np.ndarray | None] | None:
@@ -171,8 +176,8 @@ class TrainingBatches:
         views, teacher_views, stored = (list[np.ndarray]() for _ in range(3))
         shown: list[int] = []
         for first, visit in self.order.share(step, self.rank, self.ranks):
-            for skipped in range(len(images)):  # the next readable image stands in, with its own labels
-                index = (first + skipped) % len(images)
+            for skipped in range(len(self.places)):  # the next readable image stands in, with its own labels
+                index = int(self.places[(first + skipped) % len(self.places)])
                 if loaded := self._load(index, visit, count):
                     break
             else:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime as ort
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from lowvit import files, seals
 from lowvit.checkpoint.container import FLOAT_KIND, QUANTIZED_KIND, VERSION, ModelFile, write_checkpoint
 from lowvit.console import log
-from lowvit.errors import LowvitError
+from lowvit.errors import LowvitError, some
 from lowvit.export import packed as packed_file
 from lowvit.export.c import model as c_model
 from lowvit.export.c.folder import write_folder
@@ -31,6 +32,8 @@ from lowvit.export.sizes import float_bytes
 from lowvit.models.build import build
 from lowvit.models.card import Card
 from lowvit.models.describing import current_card, probe, same_outputs, sized
+from lowvit.models.settings import ModelSettings, check_fit_for_memory, settled
+from lowvit.options import options_from
 from lowvit.paths import BEST, FLOAT, LAST, is_run
 from lowvit.quant.convert import plan_of
 from lowvit.quant.finite import check_finite
@@ -102,17 +105,27 @@ def _write_checked_packed(model: nn.Module, card: Card | None, path: Path) -> nn
     return back
 
 
-def save(model: nn.Module, path: str | os.PathLike, *, packed: bool = False) -> None:
+def _card_with(options: dict[str, Any], function: str, model: nn.Module, must_rebuild: bool = True) -> Card | None:
+    (settings,) = options_from(function, options, ModelSettings)
+    check_fit_for_memory(settings, function)
+    if (card := current_card(model, must_rebuild)) is None and options:
+        raise LowvitError(f"The file has no architecture, so it cannot hold {some(options)}. Leave that out.")
+    return card and settled(card, settings)
+
+
+def save(model: nn.Module, path: str | os.PathLike, *, packed: bool = False, **options: Any) -> None:
     """Write ``model`` as a safetensors file for ``lowvit.load``.
 
     A checkpoint keeps the float weights that training needs. A ``packed`` file keeps their codes alone. Only
     an unchanged file from lowvit is replaced, and only by its own kind: float, quantized or packed.
+    ``options`` give its preprocessing and classes, as for ``lowvit.load``.
     """
+    card = _card_with(options, "save", model)
     if packed:
-        _write_checked_packed(_on_cpu(model), current_card(model), Path(path))
+        _write_checked_packed(_on_cpu(model), card, Path(path))
     else:
         _check_weights_file(Path(path), QUANTIZED_KIND if plan_of(model) else FLOAT_KIND)
-        write_checkpoint(Path(path), model, current_card(model))
+        write_checkpoint(Path(path), model, card)
 
 
 def export_onnx(
@@ -122,14 +135,16 @@ def export_onnx(
     example: Tensor | None = None,
     format: str = "onnx",
     batch_size: int | None = None,
+    **options: Any,
 ) -> None:
     """Write ``model`` as one ONNX file whose quantized products run on integers, and check it layer by layer.
 
     ``example`` is a batch of inputs, which sets the file's input size. Default: the size in the model's card.
     ``format`` is onnx, qdq or qonnx. ``batch_size`` fixes the batch, which otherwise is free, or 1 in qonnx.
+    ``options`` give its preprocessing and classes, as for ``lowvit.load``.
     """
     model = _on_cpu(model)
-    card = current_card(model, must_rebuild=False)
+    card = _card_with(options, "export_onnx", model, must_rebuild=False)
     if example is None:
         if card is None:
             raise LowvitError("The model's input size is unknown. Pass export_onnx a batch of images as example=.")

@@ -13,9 +13,12 @@ from lowvit.errors import LowvitError, first_line, some, suggestion
 from lowvit.models import hf_vit, sret, transformers_models  # noqa: F401  (importing registers two with timm)
 from lowvit.models.card import TRANSFORMERS, Card, Preprocessing, card_of, for_channels, with_card
 from lowvit.models.classes import in_class_order, name_classes
+from lowvit.models.settings import OF_TRAINING
+from lowvit.quant.bases import rotations_of
 from lowvit.quant.convert import apply_plan, plan_of
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
+from lowvit.quant.float_basis import keep_float_basis
 from lowvit.quant.running import outputs
 
 ACTIVATIONS = {name: getattr(nn, name) for name in "ELU GELU Hardswish LeakyReLU Mish ReLU ReLU6 SiLU Tanh".split()}
@@ -65,7 +68,7 @@ def load_weights(
     check_finite(model, source)
 
 
-def describe(model: Any, pretrained: bool = True) -> Card:
+def describe(model: Any) -> Card:
     """The card of a model that timm built."""
     config = model.pretrained_cfg
     channels, height, width = get_model_input_config(model)["input_size"]
@@ -78,8 +81,16 @@ def describe(model: Any, pretrained: bool = True) -> Card:
         config.get("crop_mode") or "center",
     )
     given = in_class_order(config.get("label_names") or [])
-    names = name_classes(model.num_classes, given if given and len(given) == model.num_classes else None, pretrained)
+    names = name_classes(model.num_classes, given if given and len(given) == model.num_classes else None)
     return Card(config["architecture"], preprocessing, names[0], names[1], get_model_args(model))
+
+
+def has_own_head(model: Any) -> bool:
+    """Whether it was tuned after timm built it, and still has the preprocessing that timm publishes."""
+    config = model.pretrained_cfg
+    usual = timm.get_pretrained_cfg(".".join(filter(None, (config["architecture"], config.get("tag")))))
+    is_usual = usual is not None and all(getattr(usual, name) == config.get(name) for name in OF_TRAINING)
+    return is_usual and model.num_classes not in (0, config.get("num_classes"))
 
 
 def from_timm(name: str, pretrained: bool, kwargs: Mapping[str, Any] | None = None) -> nn.Module:
@@ -132,7 +143,7 @@ def rebuilt(model: nn.Module, card: Card, **extra: Any) -> nn.Module:
     apply_edits(fresh, edits_of(model))
     apply_plan(fresh, plan_of(model))
     load_weights(fresh, model.state_dict(), card.architecture)
-    return fresh
+    return keep_float_basis(fresh, rotations_of(model))
 
 
 def classifier_names(model: Any) -> list[str]:
@@ -145,7 +156,7 @@ def classifier_names(model: Any) -> list[str]:
 
 @torch.no_grad()
 def replace_classifier(model: Any, classes: Sequence[str]) -> None:
-    card = card_of(model)
+    card, rotations = card_of(model), rotations_of(model)
     if transformers_models.is_transformers_model(model):
         transformers_models.reset_classifier(model, tuple(classes))
         args = card.args | transformers_models.describe(model, card.preprocessing).args
@@ -157,5 +168,7 @@ def replace_classifier(model: Any, classes: Sequence[str]) -> None:
     for name in classifier_names(model):
         for parameter in model.get_submodule(name).parameters():
             parameter.zero_()  # so that early gradients do not disturb the encoder
+    if classes:  # a new one learns from what the old one read
+        keep_float_basis(model, rotations)
     task = {0: "features", 1: "values"}.get(len(classes), "classes")
-    with_card(model, replace(card, classes=tuple(classes), wordnet_ids=(), args=args, task=task))
+    with_card(model, replace(card, classes=tuple(classes), wordnet_ids=(), class_order=None, args=args, task=task))

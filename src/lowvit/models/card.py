@@ -84,6 +84,17 @@ def for_channels(values: Sequence[float], channels: int) -> tuple[float, ...]:
     return tuple(values) if len(values) == channels else (round(statistics.fmean(values), 6),) * channels
 
 
+ClassOrder = Literal["sorted", "natural", "numbers", "imagenet"]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Enough to know a model's training images again."""
+
+    sets: tuple[str, ...] = ()  # the fingerprint of each
+    samples: tuple[str, ...] = ()  # digests of a few of their images
+
+
 @dataclass(frozen=True)
 class Card:
     architecture: str  # a name registered with timm, or TRANSFORMERS and the name of a class
@@ -93,9 +104,14 @@ class Card:
     args: dict[str, Any] = field(default_factory=dict)  # for timm.create_model, or a transformers config
     task: str | None = field(default=None, repr=False)  # by default, it follows from the number of classes
     activations: dict[str, str] = field(default_factory=dict, repr=False)  # swapped in from torch.nn, by module
+    unknown: tuple[str, ...] = field(default=(), repr=False)  # fields of the preprocessing that only hold a place
+    class_order: ClassOrder | None = field(default=None, repr=False)  # how images' labels give its classes
+    seen: Seen = field(default=Seen(), repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Without the later fields that say nothing."""
+        later = [name for name in ("unknown", "class_order", "seen") if getattr(self, name) == getattr(Card, name)]
+        return {name: value for name, value in asdict(self).items() if name not in later}
 
     @classmethod
     def from_json(cls, stored: Any, path: Path) -> "Card":

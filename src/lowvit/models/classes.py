@@ -19,10 +19,10 @@ def _aliases(name: str) -> set[str]:
     return {_key(part) for part in re.split(r"[,/]", name)}
 
 
-def name_classes(count: int, given: Sequence[str] | None, pretrained: bool = True) -> tuple[tuple[str, ...], ...]:
+def name_classes(count: int, given: Sequence[str] | None) -> tuple[tuple[str, ...], ...]:
     """Names and WordNet ids for ``count`` classes. Without names, an ImageNet-sized classifier is ImageNet's."""
     subset = infer_imagenet_subset({"num_classes": count})
-    if subset and (given or pretrained):
+    if subset:
         info = ImageNetInfo(subset)
         ids = tuple(info.label_names())
         names = tuple(info.label_name_to_description(wordnet_id) for wordnet_id in ids)
@@ -31,6 +31,11 @@ def name_classes(count: int, given: Sequence[str] | None, pretrained: bool = Tru
         if sum(bool(_aliases(a) & _aliases(b)) for a, b in zip(given, names, strict=True)) > 0.9 * count:
             return tuple(given), ids
     return tuple(map(str, given or range(count))), ()
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """The classes of a model that has no names for them."""
+    return tuple(map(str, range(count)))
 
 
 def in_class_order(names: Sequence[Any] | Mapping[Any, Any]) -> list[str]:

@@ -12,6 +12,7 @@ from lowvit.models import build, transformers_models
 from lowvit.models.card import Card, remembered_input_size
 from lowvit.models.hub import folder_of
 from lowvit.models.processors import preprocessing_in
+from lowvit.models.settings import OF_TRAINING
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.quantizer import outside_quantizers
 from lowvit.quant.running import Outputs, evaluating, on_cpu, outputs
@@ -32,15 +33,15 @@ def same_outputs(a: Outputs, b: Outputs) -> bool:
     )
 
 
-def _first_guess(model: nn.Module) -> Card:
+def _described(model: nn.Module) -> Card:
     if card := vars(model).get("card"):
         return card
     if not transformers_models.is_transformers_model(model):
-        return build.describe(model)
+        return replace(build.describe(model), unknown=OF_TRAINING if build.has_own_head(model) else ())
     size = remembered_input_size(model)
     with transformers_models.quietly():
-        preprocessing = preprocessing_in(folder_of(model), model, None, size)
-    card = transformers_models.describe(model, preprocessing)
+        preprocessing, unknown = preprocessing_in(folder_of(model), model, None, size)
+    card = replace(transformers_models.describe(model, preprocessing), unknown=unknown)
     return sized(card, size) if size else card
 
 
@@ -67,7 +68,7 @@ def _rebuilds(model: nn.Module, card: Card) -> bool:
 def current_card(model: nn.Module, must_rebuild: bool = True) -> Card | None:
     """None, with a notice, if no card describes the model. An ONNX file needs only its shapes to agree."""
     with suppress(LowvitError, AttributeError, ValueError), torch.random.fork_rng(devices=[]):
-        card = _first_guess(model)
+        card = _described(model)
         apply_edits(fresh := build.build(card), edits_of(model))
         card = replace(card, activations=card.activations | _swapped_activations(model, fresh))
         can_run = all(p.dtype == torch.float32 and p.isfinite().all() for p in model.parameters())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -136,12 +137,13 @@ def _from_transformers(folder: Path, settings: dict[str, Any], changes: Changes)
             raise LowvitError(f"The config of {folder} has no {key}. Check --model-kwargs.{suggestion(key, known)}")
     with transformers_models.quietly(), torch.random.fork_rng(devices=[]):
         loaded = _read(folder, _for_classifier_in(changes.weights or {}, settings) | changes.kwargs, changes.weights)
-        preprocessing = preprocessing_in(folder, loaded, changes.size)
+        preprocessing, unknown = preprocessing_in(folder, loaded, changes.size)
     if hf_vit.fits(loaded):
         card, weights = hf_vit.as_timm(loaded, preprocessing)
-        load_weights(model := build(card), weights, folder)
+        load_weights(model := build(replace(card, unknown=unknown)), weights, folder)
         return model
-    model = with_card(transformers_models.as_lowvit_model(loaded), transformers_models.describe(loaded, preprocessing))
+    model = transformers_models.as_lowvit_model(loaded)
+    with_card(model, replace(transformers_models.describe(loaded, preprocessing), unknown=unknown))
     trial_run(model, preprocessing.shape)
     return model
 

@@ -17,18 +17,11 @@ from lowvit.console import log
 from lowvit.errors import LowvitError, first_line
 from lowvit.models.card import MAX_SIDE, Normalize, Preprocessing, for_channels
 from lowvit.models.pixels import centre
+from lowvit.models.settings import OF_TRAINING
 
 _FILES = ("preprocessor_config.json", "processor_config.json")
 _FILTERS = {2: "bilinear", 3: "bicubic"}
 _TOLERANCE = 3  # grey levels: two libraries round their filters differently
-# Where the class of a family's processor has other defaults than its published models.
-_IMAGENET = {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
-_USUAL: dict[str, Any] = {
-    "dinov2": _IMAGENET,
-    "dinov2_with_registers": _IMAGENET,
-    "swin": _IMAGENET,
-    "swinv2": _IMAGENET,
-}
 
 
 def pair(size: Any) -> tuple[int, int]:
@@ -106,36 +99,27 @@ def _channels(config: Any) -> int:
     return getattr(config, "num_channels", 3)
 
 
-def _usual(config: Any, source: object, size: tuple[int, int] | None) -> Preprocessing:
-    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
-    from transformers.models.vit import ViTImageProcessor
-
-    kinds: Any = IMAGE_PROCESSOR_MAPPING.get(type(config), None) or {}
-    processor = (kinds.get("torchvision") or ViTImageProcessor)(**_USUAL.get(config.model_type, {}))
-    size = size or pair(getattr(config, "image_size", None) or min(dict(processor.size).values()))
-    guess = _of_values(processor, size, _channels(config))
-    log.warning(
-        "%s has no preprocessor_config.json, so this is a guess: images are stretched to %d x %d, with mean %s and "
-        "std %s.",
-        *(source, *size, guess.mean, guess.std),
-    )
-    return guess
+def _placeholder(config: Any, size: tuple[int, int] | None) -> Preprocessing:
+    size = size or pair(getattr(config, "image_size", None) or 224)
+    mean, std = (for_channels(values, _channels(config)) for values in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
+    return Preprocessing(size, mean, std, crop_mode="squash", crop_rounding="down")
 
 
 def preprocessing_in(
     folder: Path | None, model: Any, size: tuple[int, int] | None, usual_size: tuple[int, int] | None = None
-) -> Preprocessing:
-    """``size`` replaces that of any processor. ``usual_size`` is for when there is none."""
+) -> tuple[Preprocessing, tuple[str, ...]]:
+    """With its fields that are unknown. ``size`` replaces that of any processor. ``usual_size`` is for without one."""
     from transformers import AutoImageProcessor
 
     if folder is None or not any((folder / name).exists() for name in _FILES):
-        return _usual(model.config, folder or "The model", size or usual_size)
+        return _placeholder(model.config, size or usual_size), (*OF_TRAINING, "crop_mode")
     try:
         with tempfile.TemporaryDirectory() as clean:  # transformers refuses JSON as Notepad saves it
             for name in (name for name in _FILES if (folder / name).exists()):
                 files.write_json(Path(clean, name), files.read_json(folder / name))
             processor = AutoImageProcessor.from_pretrained(clean, config=model.config, trust_remote_code=False)
-        return _converted(processor, folder, size, "Classification" in type(model).__name__, _channels(model.config))
+        classifies = "Classification" in type(model).__name__
+        return _converted(processor, folder, size, classifies, _channels(model.config)), ()
     except LowvitError:
         raise
     except Exception as error:  # a processor does not check its settings, and may fail on them in any way

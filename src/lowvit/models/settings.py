@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lowvit import files
-from lowvit.console import log
 from lowvit.errors import LowvitError, check_range, flag, some
-from lowvit.models.card import MAX_SIDE, Card, for_channels
-from lowvit.models.classes import in_class_order, name_classes
+from lowvit.models.card import MAX_SIDE, Card, ClassOrder, for_channels
+from lowvit.models.classes import in_class_order, is_unnamed, name_classes
 
 VIEW = ("mean", "std", "crop_pct", "crop_mode", "interpolation")  # the settings that go into a card's preprocessing
+OF_TRAINING = VIEW[:3]  # those that weights can be far off without, and that an architecture does not settle
 _MAX_CLASS_BYTES = 2**24
 
 
@@ -23,11 +23,16 @@ class ModelSettings:
     checkpoint: str | None = None
     """Take all weights, with their classifier, from this file or https URL. The model gives only the architecture."""
     use_ema: bool | None = None
-    """Take a checkpoint's averaged weights. Default: the raw ones, or else the teacher of a self-supervised pair."""
+    """Take a checkpoint's averaged weights. Of a self-supervised pair, that is the teacher."""
+    checkpoint_key: str | None = None
+    """Take the model under this key or prefix, if a checkpoint holds several."""
     model_kwargs: tuple[str, ...] = ()
     """Arguments of the architecture, such as depth=6 num_heads=3."""
     classes: Path | None = None
     """A file of class names in the model's order: one on each line, or a JSON list or mapping."""
+    class_order: ClassOrder | None = None
+    """Without --classes, the model's classes are: the images' own, sorted as ImageFolder does or in timm's natural
+    order; the numbers that label them; or ImageNet's."""
     multi_label: bool = False
     """The classifier says yes or no to each class, by a sigmoid."""
     img_size: tuple[int, int] | int | None = None
@@ -48,6 +53,8 @@ class ModelSettings:
         check_range(self, 0.1, 10, fields="crop_pct")
         check_range(self, -10, 10, fields="mean")  # 123.7 would be for pixels of 0 to 255
         check_range(self, 1e-6, 10, fields="std")
+        if self.classes and self.class_order:
+            raise LowvitError("--classes and --class-order are two sources of the same thing. Give one.")
         self.kwargs()
 
     @property
@@ -94,7 +101,7 @@ def named(card: Card, names: list[str], source: object) -> Card:
     classes, ids = name_classes(len(names), names)
     if not ids and (twice := [name for name, count in Counter(classes).items() if count > 1]):
         raise LowvitError(f"{source} has {some(twice)} more than once. Give each class a name of its own.")
-    return replace(card, classes=classes, wordnet_ids=ids)
+    return replace(card, classes=classes, wordnet_ids=ids, class_order="numbers" if is_unnamed(classes) else None)
 
 
 def settled(card: Card, settings: ModelSettings) -> Card:
@@ -104,7 +111,15 @@ def settled(card: Card, settings: ModelSettings) -> Card:
         if len(given[name]) not in (1, channels):
             raise LowvitError(f"{flag(name)} has {len(given[name])} values for {channels} channel(s). Give 1 for each.")
         given[name] = for_channels(given[name], channels)
-    card = replace(card, preprocessing=replace(card.preprocessing, **given))
+    unknown = tuple(name for name in card.unknown if name not in given)
+    card = replace(card, preprocessing=replace(card.preprocessing, **given), unknown=unknown)
+    if settings.class_order == "imagenet" and card.classes:
+        classes, ids = name_classes(len(card.classes), None)
+        if not ids:
+            raise LowvitError(f"ImageNet has no set of {len(classes)} classes. Give another --class-order.")
+        card = replace(card, classes=classes, wordnet_ids=ids)
+    elif settings.class_order:
+        card = replace(card, class_order=settings.class_order)
     if settings.multi_label:
         if not card.classes or card.task in ("boxes", "features"):
             raise LowvitError("--multi-label does nothing for a model that is not a classifier. Leave it out.")
@@ -112,16 +127,19 @@ def settled(card: Card, settings: ModelSettings) -> Card:
     return named(card, read_classes(settings.classes), f"--classes {settings.classes}") if settings.classes else card
 
 
-def tell_guessed_view(card: Card, settings: ModelSettings, source: str) -> None:
-    """For weights that came without their preprocessing."""
-    guessed = {name: getattr(card.preprocessing, name) for name in VIEW if not getattr(settings, name)}
-    if not (settings.img_size or "img_size" in settings.kwargs()):
-        guessed = {"img_size": card.preprocessing.size} | guessed
-    words = [f"{flag(name)} {' '.join(map(str, v)) if isinstance(v, tuple) else v}" for name, v in guessed.items()]
-    if words:
-        log.warning(
-            "%s does not say how images were prepared, so this is a guess: %s. Give any that your training did "
-            "otherwise.",
-            source,
-            " ".join(words),
+def check_known(card: Card, source: object) -> None:
+    """Fail if lowvit would have to guess how to prepare this model's images."""
+    if card.unknown:
+        values = {name: getattr(card.preprocessing, name) for name in card.unknown}
+        words = [f"{flag(name)} {' '.join(map(str, v)) if isinstance(v, tuple) else v}" for name, v in values.items()]
+        raise LowvitError(
+            f"{source} does not say how its images were prepared. Give what your training used, as flags or keywords. "
+            f"If that was the usual, add: {' '.join(words)}"
         )
+
+
+def check_fit_for_memory(settings: ModelSettings, function: str) -> None:
+    """A model in memory can be described, but not built otherwise."""
+    changed = [name for name, value in vars(settings).items() if value != getattr(ModelSettings, name)]
+    if unfit := [name for name in changed if name not in (*VIEW, "classes", "class_order", "multi_label")]:
+        raise LowvitError(f"{function} cannot apply {some(unfit)} to a model in memory. Give that to lowvit.load.")

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowvit.quant.float_basis import needs_no_twin, rotated
+
 Outputs = dict[str, Tensor]
 LOGITS, TOKENS, POOLED = "logits", "last_hidden_state", "pooler_output"
 
@@ -19,7 +21,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), rotated():
             yield
     finally:
         for module, training in modes:
@@ -34,7 +36,7 @@ def hooked(
     with_kwargs: bool = False,
 ) -> Iterator[None]:
     """Hold a forward pre-hook and a forward hook on each of ``modules``. ``with_kwargs`` is for the latter."""
-    with ExitStack() as stack:
+    with ExitStack() as stack, rotated():
         for module in modules:
             if before:
                 stack.enter_context(module.register_forward_pre_hook(before))
@@ -72,8 +74,9 @@ def outputs(model: nn.Module, images: Tensor) -> Outputs:
     if hasattr(network, "named_outputs"):
         return network.named_outputs(images)
     if has_timm_halves(network) and getattr(network, "num_classes", None) == 0:
-        tokens = network.forward_features(images)
-        return dict(_named({LOGITS: network.forward_head(tokens), TOKENS: tokens}, ""))
+        with rotated(needs_no_twin(model)):
+            tokens = network.forward_features(images)
+            return dict(_named({LOGITS: network.forward_head(tokens), TOKENS: tokens}, ""))
     return dict(_named(network(images), ""))
 
 

@@ -48,6 +48,11 @@ _LIMITS = (
         "several widths in one tensor (--learn-widths)",
         lambda layer: any(spec.widths > 1 for spec in layer.specs.values()),
     ),
+    _Limit(  # FINN reads any Quant of one bit as -1 and 1
+        ("qonnx",),
+        "activations of 1 bit (--abits, --override)",
+        lambda layer: any(spec.bits == 1 for spec in _activations(layer)),
+    ),
     _Limit(("qonnx",), "a softmax relative to its peak (--softmax)", lambda layer: layer.peak),
     _Limit(
         ("qonnx",),

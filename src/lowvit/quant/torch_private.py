@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -53,6 +53,32 @@ def version(tensor: Tensor) -> int:
 def is_hooked(module: nn.Module) -> bool:
     """Whether something, such as calibration, watches its calls."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def shallow_copy(module: nn.Module, for_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """An eager copy that shares its tensors, and has tables of its own for its children and its hooks."""
+    copy = object.__new__(type(module))
+    tables = {name: table.copy() for name, table in vars(module).items() if name.startswith("_forward")}
+    children = {name: child if child is None else for_child(child) for name, child in module._modules.items()}
+    vars(copy).update(vars(module) | tables, _modules=children, _compiled_call_impl=None)
+    return copy
+
+
+def _replica(module: nn.Module) -> nn.Module:
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name, value in vars(module).items():
+        if isinstance(value, partial) and value.args and value.args[0] is module:
+            vars(replica)[name] = partial(value.func, replica, *value.args[1:])
+    return replica
+
+
+def bind_replicas(module: nn.Module) -> None:
+    """DataParallel would leave the functions on a replica's instance bound to the original."""
+    vars(module)["_replicate_for_data_parallel"] = partial(_replica, module)
 
 
 def masked_softmax(logits: Tensor) -> Tensor:

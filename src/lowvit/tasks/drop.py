@@ -49,6 +49,7 @@ def _jackknife(task: Task, card: Card, measures: Measures, float_measures: Measu
     if count == 1:
         return Drop(size, math.inf)
     drops = torch.tensor([drop_on(group_of != group) for group in range(groups)], dtype=torch.float64)
+    drops = drops.nan_to_num(0)  # without some group, there may be no answers
     return Drop(size, math.sqrt((groups - 1) * drops.var(correction=0).item()))
 
 
@@ -69,4 +70,6 @@ def paired_drop(task: Task, card: Card, measures: Measures, float_measures: Meas
         drop = Drop(size, math.sqrt(mean((differences - size).square()) / (count - 1)) if count > 1 else math.inf)
     else:
         drop = _jackknife(task, card, measures, float_measures, count)
+    if task.answers(measures) == 0:
+        return Drop(0, math.inf)
     return drop._replace(error=max(drop.error, least_error(task, measures)))

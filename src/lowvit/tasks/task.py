@@ -27,8 +27,8 @@ class Column(NamedTuple):
     def label(self) -> str:
         return f"{self.title} ({self.unit})" if self.unit else self.title
 
-    def show(self, value: float) -> str:
-        return f"{value:.{self.digits}f}"
+    def show(self, value: float | None) -> str:
+        return "none" if value is None or math.isnan(value) else f"{value:.{self.digits}f}"
 
 
 class Task(ABC):
@@ -83,6 +83,10 @@ class Task(ABC):
 
     def answers(self, measures: Measures) -> int | None:
         """How many the headline counts as right or wrong. None if it is not a count."""
+        return None
+
+    def too_few(self, score: Score) -> str | None:
+        """A sentence, if the images gave too few answers for the headline to have an error bar."""
         return None
 
     def changes(self, measures: Measures, float_measures: Measures, card: Card) -> Score:

@@ -12,14 +12,13 @@ from lowvit.console import log
 from lowvit.data.batches import centre_batches, inference_batch
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
-from lowvit.errors import some
 from lowvit.models.card import card_of
 from lowvit.quant.running import LOGITS, evaluating, outputs
 from lowvit.tasks.classes import is_true
 from lowvit.tasks.features import NEIGHBOURS
 from lowvit.tasks.task import Score, Task
 
-_FEWEST, _MOST, _EACH = 16, 512, 5  # images: in all, and for a class
+_FEWEST, _MOST = 16, 512  # images
 _BATCHES = 16  # at most, so that a large model is not kept long
 _CLEARLY_BETTER = 0.3
 
@@ -53,26 +52,6 @@ def blind_score(task: Task, score: Score, classes: int) -> BlindScore | None:
     return None
 
 
-def _tell_better_order(chosen: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> None:
-    """With few images of each class, some order would always fit."""
-    if labels.ndim > 1 or len(labels) < _EACH * len(np.unique(labels)) or len(classes) > _MOST:
-        return
-    from scipy.optimize import linear_sum_assignment  # slow to import, and a sound model does not get here
-
-    counts = np.zeros((len(classes), len(classes)))
-    np.add.at(counts, (chosen, labels), 1 / len(labels))
-    places, meant = linear_sum_assignment(counts, maximize=True)
-    if (best := counts[places, meant].sum()) > max(counts.trace() + _CLEARLY_BETTER, 2 * _CLEARLY_BETTER):
-        log.warning(
-            "The model's classes seem to be in another order. It scores %.0f%% on %d images, and would score %.0f%% if "
-            "they were %s. Give its classes with --classes FILE.",
-            100 * counts.trace(),
-            len(labels),
-            100 * best,
-            some((classes[m] if counts[own, m] else "?" for own, m in enumerate(meant)), 20),
-        )
-
-
 @torch.no_grad()
 @devices.true_float32()
 def warn_if_near_chance(model: nn.Module, images: ImageSet, options: DataOptions, device: torch.device) -> None:
@@ -82,17 +61,14 @@ def warn_if_near_chance(model: nn.Module, images: ImageSet, options: DataOptions
     view, chance = card_of(model).preprocessing, images.counts().sum() / len(images) / len(images.classes)
     sample = images.sample(min(max(_BATCHES * inference_batch(view, device), _FEWEST), _MOST), seed=0)
     batches = centre_batches(sample, view, replace(options, workers=0), device, size=_FEWEST // 2, passes_over_bad=True)
-    seen, hits = [], list[bool]()
+    hits: list[bool] = []
     with evaluating(model.to(device)):
         for x, labels in batches:
             chosen = outputs(model, x)[LOGITS].argmax(1)
-            seen.append((chosen, labels))
             hits += is_true(chosen[:, None], labels).flatten().tolist()
             if len(hits) >= _FEWEST and np.mean(hits) > max(_limit(chance) + _CLEARLY_BETTER, 2 * _CLEARLY_BETTER):
                 return
-    if not hits:
-        return
-    if is_near_chance(float(np.mean(hits)), chance):
+    if hits and is_near_chance(float(np.mean(hits)), chance):
         log.warning(
             "The model is near chance: its top class is right for %.1f%% of %d images, and a blind guess for %.1f%%. "
             "Likely causes are classes in another order (--classes), other preprocessing (--mean, --std, --img-size), "
@@ -101,5 +77,3 @@ def warn_if_near_chance(model: nn.Module, images: ImageSet, options: DataOptions
             len(hits),
             100 * chance,
         )
-    chosen, labels = (torch.cat(column) for column in zip(*seen, strict=True))
-    _tell_better_order(chosen.cpu().numpy(), labels.cpu().numpy(), images.classes)

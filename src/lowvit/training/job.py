@@ -23,7 +23,7 @@ from lowvit.training.state import RunState
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
 _FREE = (
     "out resume data val_data image_root labels workers skip_unreadable download compile grad_accum_steps "
-    "exact_gradients save_every log_every preview_every keep_every trust_code"
+    "exact_gradients save_every log_every preview_every keep_every trust_code label_column label_separator merge_rows"
 )
 _MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a name or a path
 # Options that do nothing unless one of some others is given.

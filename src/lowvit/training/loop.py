@@ -7,7 +7,7 @@ their step and save.
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,16 +27,25 @@ from lowvit.training.evaluation import numbers
 from lowvit.training.job import RunOptions
 from lowvit.training.metrics import Metrics
 from lowvit.training.objective import METERS
-from lowvit.training.state import RunState, Summary, is_worse
+from lowvit.training.state import RunState, Summary, is_worse, keeps_up
 from lowvit.training.stepper import Stepper
+
+Scorer = Callable[[nn.Module], Score]
+
+
+class Chooser(NamedTuple):
+    """Scores checkpoints on held-back training images, so that no choice flatters the validation score."""
+
+    score: Scorer
+    labelled: bool
 
 
 class Loop:
     def __init__(
-        self, stepper: Stepper, score: Callable[[nn.Module], Score], options: RunOptions, batch: int, state: RunState
+        self, stepper: Stepper, score: Scorer, chooser: Chooser | None, options: RunOptions, batch: int, state: RunState
     ) -> None:
         """``state`` is what the last checkpoint held beside the model. Its step and scores are kept up to date."""
-        self.stepper, self.score, self.options, self.state = stepper, score, options, state
+        self.stepper, self.score, self.chooser, self.options, self.state = stepper, score, chooser, options, state
         self.model, self.folder, self.batch = stepper.model, options.out, batch
         self.steps, self.epoch_steps = stepper.schedule.steps, stepper.schedule.epoch_steps
         self.log_every = options.log_every or self.batch * min(max(self.steps // 20, 1), 20)
@@ -93,6 +102,17 @@ class Loop:
     def _write_summary(self) -> None:
         distributed.on_first(lambda: files.write_json(self.folder / run_folder.SUMMARY, self.summary()))
 
+    def _is_chosen(self, score: Score) -> bool:
+        state, summary = self.state, self.summary()
+        if state.held_back is None:
+            return "best" not in state.scores or not is_worse(score, state.scores["best"], summary)
+        if self.chooser is None:
+            return True
+        summary["labelled"] = self.chooser.labelled
+        if state.peak is None or not is_worse(score, state.peak, summary):
+            state.peak = numbers(score)
+        return keeps_up(score, state.peak, summary)
+
     def _validate(self) -> None:
         distributed.copy_from_first(self.model.buffers())  # BatchNorm statistics drift apart between ranks
         score, scores, task = self.score(self.model), self.state.scores, self.task
@@ -101,16 +121,16 @@ class Loop:
         scores["last"] = score | {"step": self.step}
         trained = "start" in scores
         scores.setdefault("start", scores["last"])
+        judged = self.chooser.score(self.model) if self.chooser else score
         # Until learned widths are settled, the model may not keep to its budget.
-        settled = self.step >= self.stepper.constraints.settle_step
-        if settled and ("best" not in scores or not is_worse(score, scores["best"], self.summary())):
+        if self.step >= self.stepper.constraints.settle_step and self._is_chosen(judged):
             scores["best"] = scores["last"]
             self._write_model(BEST)
         self._write_summary()
         if trained:
             epoch = -(-self.step // self.epoch_steps)
             log.warning("Epoch %d: %s", epoch, task.in_words(score))
-            self.stepper.schedule.observe(score[task.headline])
+            self.stepper.schedule.observe(judged[task.headline])
             if self.options.keep_every and epoch % self.options.keep_every == 0:
                 self._write_model(f"epoch-{epoch:04}.safetensors")
 

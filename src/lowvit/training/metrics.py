@@ -53,7 +53,7 @@ class Metrics:
     def write(self, kind: str, step: int, values: dict[str, float]) -> None:
         with self._carrying_on():
             with self.path.open("a") as file:
-                file.write(json.dumps({"kind": kind, "step": step, **values}) + "\n")
+                file.write(files.as_json({"kind": kind, "step": step, **values}) + "\n")
             if self._board:
                 for name, value in values.items():
                     self._board.add_scalar(name if "/" in name else f"{kind}/{name}", value, step)

@@ -18,10 +18,11 @@ from lowvit.data.batches import centre_views
 from lowvit.data.labels.opening import Labels, identity, open_labels
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
+from lowvit.data.sources.unseen import check_unseen, having_seen, held_back, places_to_learn_and_choose, without_shared
 from lowvit.errors import LowvitError, flag
-from lowvit.loading import float_model_of, load
+from lowvit.loading import float_model_of, open_model
 from lowvit.models.build import classifier_names
-from lowvit.models.card import card_of
+from lowvit.models.card import card_of, with_card
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import least_bitops
 from lowvit.quant.convert import plan_of
@@ -62,7 +63,7 @@ def open_teachers(
             )
         return labels, None
     if options.teacher:
-        teacher = load(options.teacher, trust_code=options.trust_code)
+        teacher = open_model(options.teacher, trust_code=options.trust_code)
         check_comparable(teacher, options.teacher, student)
         return None, teacher.to(device)
     return None, None
@@ -190,7 +191,11 @@ def create_run(
         raise LowvitError("Only the validation images have several labels each. If that is right, pass --multi-label.")
     if not (validation.classes or job.quant.active or job.teaching.teacher):
         raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
+    check_unseen(without_shared(validation, training, tells=False), card_of(model).seen)
+    with_card(model, replace(card_of(model), seen=having_seen(card_of(model).seen, training)))
     labels, teacher = open_teachers(job.teaching, training, model, device)
+    can_choose = job.schedule.epochs and (training.classes or job.quant.active or job.teaching.teacher)
+    held = held_back(len(training)) if can_choose else 0
     given = job.flat()
     chosen = _choose(job, model, training, labels, device)
     job = job.filled(chosen)
@@ -205,7 +210,8 @@ def create_run(
 
     folder, reference = job.run.out, None
     if job.quant.active:
-        model, reference, override = quantize(job, model, training, device)
+        learned = training.subset(places_to_learn_and_choose(len(training), held)[0])
+        model, reference, override = quantize(job, model, learned, device)
         given["override"] += override
         write_checkpoint(folder / FLOAT, reference, card_of(reference))
         run_folder.write_steps(folder, model)
@@ -232,6 +238,7 @@ def create_run(
         task=task.name,
         ranks_by_divergence=reference_is_float and not (job.teaching.given or job.teaching.task_loss_weight),
         true_labels=labels_digest(training, validation),
+        held_back=held,
     )
     write_checkpoint(folder / LAST, model, card_of(model), vars(state))
     calibrated_blocks.discard(folder)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from lowvit.data.labels.codecs import LabelType
 from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import Normalize, card_of
+from lowvit.quant.float_basis import rotated
 from lowvit.quant.running import LOGITS, Outputs, has_timm_halves, hooked, output_tensor, outputs
 from lowvit.tasks.classes import Classes, is_true
 from lowvit.tasks.task import Task
@@ -57,6 +58,7 @@ class TeacherOptions:
 METERS = ("loss", "top1", "kl")
 
 
+@rotated()
 def _with_features(model: Any, images: Tensor) -> tuple[Outputs, Tensor]:
     """A classifier's logits, and its features before pooling."""
     if has_timm_halves(model):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import math
 import os
 import platform
 import shutil
@@ -21,7 +22,7 @@ import yaml
 from torch import Tensor, nn
 from torchvision.utils import save_image
 
-from lowvit import __version__, devices, distributed, files, signals
+from lowvit import __version__, devices, distributed, files, seals, signals
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.paths import BEST, CONFIG, FLOAT, LAST, is_run
@@ -32,6 +33,7 @@ from lowvit.training.state import Summary, check_scores
 SUMMARY = "summary.json"
 CHECKPOINTS = (LAST, BEST, FLOAT, "epoch-")
 VERSION = 1
+_CONFIG = seals.Kind("a run's config")
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow")
 
@@ -46,6 +48,8 @@ def has_checkpoint(folder: Path, resume: str | None) -> bool:
     never_saved = is_run(folder) and not (folder / metrics.FILE).exists()
     if not (found or never_saved or files.is_vacant(folder)):
         raise LowvitError(f"{folder} already holds other files. Choose a new or empty folder for --out.")
+    if not found:
+        seals.check_replaceable(folder / CONFIG, _CONFIG)
     return found
 
 
@@ -95,7 +99,8 @@ def _cell(value: Any) -> Any:
 
 def write_options(folder: Path, options: dict[str, Any]) -> None:
     options = dict(sorted((name, value) for name, value in options.items() if name not in ("resume", "trust_code")))
-    files.write_text(folder / CONFIG, yaml.safe_dump(options, allow_unicode=True))
+    text = f"# {seals.BLANK}\n{yaml.safe_dump(options, allow_unicode=True)}"
+    seals.write(folder / CONFIG, text.encode(), _CONFIG)
     files.write_text(folder / "options.txt", "".join(f"{name:20} {value}\n" for name, value in options.items()))
     table = io.StringIO()
     csv.writer(table).writerows([options, map(_cell, options.values())])
@@ -150,5 +155,7 @@ def read_summary(folder: Path) -> Summary:
     summary = files.typed(path, stored, Summary)
     if not {"start", "last"} <= summary["scores"].keys():
         raise LowvitError(f"Could not read {path}: it lacks the scores. Restore the file.")
+    for score in summary["scores"].values():
+        score |= {name: math.nan for name, value in score.items() if value is None}
     check_scores(summary["scores"], summary.setdefault("task", "classes"), path)
     return summary

@@ -1,19 +1,23 @@
 """Score a model on the images that the user names."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from lowvit.checkpoint.container import ModelFile
 from lowvit.data.sources.matching import completed, relabel
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_validation
 from lowvit.errors import LowvitError
-from lowvit.loading import float_model_of, load
-from lowvit.models.card import card_of, with_card
+from lowvit.loading import float_model_of, load, open_model
+from lowvit.models.card import Seen, card_of, with_card
+from lowvit.paths import BEST, LAST
 from lowvit.tasks.table import task_of
 from lowvit.training.chance import warn_if_near_chance
 from lowvit.training.evaluation import check_comparable, evaluate, numbers
+from lowvit.training.state import RunState
 
 
 def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None, trust_code: bool) -> nn.Module | None:
@@ -23,7 +27,7 @@ def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None, tru
         check_comparable(reference, "the reference", model)
         return reference
     if reference:
-        judge = load(reference, trust_code=trust_code)
+        judge = open_model(reference, trust_code=trust_code)
         if not task_of(card).reads_labels and card_of(judge).preprocessing.size != card.preprocessing.size:
             judge = load(reference, img_size=card.preprocessing.size)  # or it would give other patches
         check_comparable(judge, reference, model)
@@ -37,17 +41,26 @@ def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None, tru
     return own
 
 
+def _seen_by(name: str, model: nn.Module) -> Seen:
+    """A run of an earlier format knows its training images only in its last checkpoint."""
+    last = (Path(name) if Path(name).is_dir() else Path(name).parent) / LAST
+    is_run = last.exists() and (Path(name).is_dir() or Path(name).name in (BEST, LAST))
+    if (seen := card_of(model).seen).sets or not is_run:
+        return seen
+    return Seen((RunState.of(ModelFile.read(last)).fingerprint,))
+
+
 def score(
+    name: str,
     model: nn.Module,
     judge: nn.Module | None,
     data: DataOptions,
     device: torch.device,
-    are_classes_given: bool,
     dataset: Any = None,
 ) -> dict[str, float]:
     """The model's card gains what the images say of it."""
-    images = open_validation(data, dataset)
-    card = card_of(with_card(model, completed(card_of(model), images, are_classes_given)))
+    images = open_validation(data, _seen_by(name, model), dataset)
+    card = card_of(with_card(model, completed(card_of(model), images)))
     images = relabel(images, card)
     if not images.classes and judge is None:
         raise LowvitError(
@@ -57,5 +70,5 @@ def score(
     warn_if_near_chance(model, images, data, device)
     found = numbers(evaluate(model, images, data, device, None if judge is None else judge.to(device)))
     if task_of(card).reads_labels and not images.classes:
-        return {name: found[name] for name in ("kl", "agreement", "images", "drop", "drop_error") if name in found}
+        return {key: found[key] for key in ("kl", "agreement", "images", "drop", "drop_error") if key in found}
     return found

@@ -9,15 +9,17 @@ from torch import nn
 
 from lowvit.console import log
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.matching import completed, is_matched_by_number, unknown_classes
+from lowvit.data.sources.matching import completed, is_order_unknown, unknown_classes
 from lowvit.errors import LowvitError, check_range, some
 from lowvit.loading import load_torch_model, open_with_weights
 from lowvit.models.build import build, load_weights, rebuilt, replace_classifier
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
 from lowvit.models.settings import ModelSettings, settled
+from lowvit.quant.bases import rotations_of
 from lowvit.quant.convert import EDGE_ROLES, plan_of
 from lowvit.quant.edits import apply_edits, edits_of
+from lowvit.quant.float_basis import keep_float_basis
 from lowvit.quant.mixing import mixers
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import outside_quantizers
@@ -72,7 +74,7 @@ def _opened(options: ModelOptions, is_taught: bool) -> tuple[nn.Module, bool]:
         return model, not has_classifier
     model = load_torch_model(
         options.model,
-        replace(settings, classes=None) if options.num_classes else settings,
+        replace(settings, classes=None, class_order=None) if options.num_classes else settings,
         options.pretrained,
     )
     if resized := options.num_classes not in (None, len(card_of(model).classes)):
@@ -114,14 +116,16 @@ def open_source_model(
     if supervised and (
         not task_of(card).reads_labels
         or (untrained and not is_named)
-        or (is_matched_by_number(images, card) and not options.classes)
+        or (is_order_unknown(images, card) and not options.classes)
     ):
         _give_new_classifier(model, images, options)
         return model, True
     card = settled(card, ModelSettings(multi_label=options.multi_label))
     if not task_of(card).reads_labels:
         return model, False
-    card = completed(card, images, bool(options.classes))
+    if (supervised or untrained) and images.is_multi_label:  # it is about to learn so
+        card = replace(card, task="labels")
+    card = completed(card, images)
     if not (unknown := unknown_classes(images, card)):
         return with_card(model, card), untrained
     if supervised and not options.classes:
@@ -130,7 +134,7 @@ def open_source_model(
     raise LowvitError(
         f"The model lacks the classes {some(unknown)}. Tune it in float first, with `lowvit train --model MODEL --data "
         "DIR --out FLOAT` and no widths or teacher, then give --model FLOAT. If it has them under other names, give "
-        "--classes FILE. If they are not classes, pass --ignore-labels."
+        "--classes FILE or --class-order imagenet. If they are not classes, pass --ignore-labels."
     )
 
 
@@ -163,4 +167,4 @@ def without_quantizers(model: nn.Module) -> nn.Module:
     for name, mixer in mixers(model).items():
         layer: Any = plain.get_submodule(name)
         mixer.unfold(layer.weight, layer.bias)
-    return plain
+    return keep_float_basis(plain, rotations_of(model))

@@ -56,6 +56,13 @@ def is_worse(score: Score, other: Score, summary: Summary) -> bool:
     return score[task.headline] < other[task.headline]
 
 
+def keeps_up(score: Score, peak: Score, summary: Summary) -> bool:
+    """A count of right answers is noisy, so a later checkpoint wins if it is within one standard error."""
+    task = task_named(summary["task"])
+    drop = None if summary["ranks_by_divergence"] else headline_drop(score, peak, task)
+    return not is_worse(score, peak, summary) or (drop is not None and drop.size < drop.error)
+
+
 def check_scores(scores: dict[str, Score], task: str, source: Path) -> None:
     for name, score in scores.items():
         needed = {task_named(task).headline, "images", *(["step"] * (name != "reference"))}
@@ -86,6 +93,9 @@ class RunState:
     task: str = "classes"
     ranks_by_divergence: bool = False  # which is far steadier than top-1, but only fair to a model that copies another
     true_labels: str | None = None  # their digest, since a table's may change while its images do not
+    # Format version 2 has none of the rest, and chooses by its validation images.
+    held_back: Annotated[int, Meta(ge=0)] | None = None  # training images that choose the best checkpoint
+    peak: Score | None = None  # the highest score on those
 
     @classmethod
     def of(cls, file: ModelFile) -> "RunState":

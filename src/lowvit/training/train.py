@@ -20,6 +20,7 @@ from lowvit.data.sources import listing
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.splits import open_splits
+from lowvit.data.sources.unseen import places_to_learn_and_choose, without_shared
 from lowvit.errors import LowvitError
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of
@@ -34,7 +35,7 @@ from lowvit.training.constraints import Constraints
 from lowvit.training.digest import labels_digest, model_digest
 from lowvit.training.evaluation import evaluate
 from lowvit.training.job import Job
-from lowvit.training.loop import Loop
+from lowvit.training.loop import Chooser, Loop, Scorer
 from lowvit.training.new_run import check_batch, create_run, open_teachers
 from lowvit.training.objective import Objective
 from lowvit.training.optimizer import StepGradientScaler, build_optimizer, parameter_groups
@@ -146,10 +147,15 @@ def train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, de
     if state.scores:
         log.warning("Resuming at step %d.", state.step)
 
+    learned, choosing = places_to_learn_and_choose(len(training), state.held_back or 0)
+    if state.held_back is not None:
+        validation = without_shared(validation, training)
+    if state.held_back and not state.scores:
+        log.warning("%d of the training images are held back, to choose the best checkpoint.", state.held_back)
     schedule = Schedule(job.schedule, resolved.lr, epoch_steps(len(training), batch), job.run.seed)
     # Several crops of one image make a batch less varied, so the delicate start and end use one.
     order = Order(
-        len(training),
+        len(learned),
         batch,
         job.run.seed,
         crops,
@@ -166,17 +172,21 @@ def train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, de
         distributed.world_size(),
         state.crops_in_turn,
         None if job.augment == AugmentOptions() else Augmenter(job.augment, own),
+        learned,
     )
     task = task_named(state.task)
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
     weights = resolved.feature_weight, job.teaching.task_loss_weight, job.teaching.smoothing
     objective = Objective(model, teacher, reference, task, temperature, *weights).to(device)
-    judge = teacher if reference is None and not state.labelled else reference
+
+    def scorer(images: ImageSet) -> Scorer:
+        judge = teacher if reference is None and not images.classes else reference
+        return lambda scored: evaluate(scored, images, job.data, device, judge, task)
+
+    chooser = Chooser(scorer(training.subset(choosing)), bool(training.classes)) if state.held_back else None
 
     stepper = _stepper(job, objective, schedule, state.new_classifier, device)
-    loop = Loop(
-        stepper, lambda scored: evaluate(scored, validation, job.data, device, judge, task), job.run, batch, state
-    )
+    loop = Loop(stepper, scorer(validation), chooser, job.run, batch, state)
     with closing(prefetch(batches, range(state.step, schedule.steps), job.data.workers)) as upcoming:
         return loop.run(upcoming, reference)
 

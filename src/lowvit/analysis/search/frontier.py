@@ -89,6 +89,13 @@ def _on_validation(record: Record, summary: Summary) -> str:
     return f"Validation is {side} {limit}, but its {score['images']:,} images are too few to be sure."
 
 
+def misses(record: Record, summary: Summary) -> bool:
+    """Whether no candidate passed, or validation shows beyond noise that the chosen one should not have."""
+    drop = drop_in(chosen_score(summary))
+    is_counted = task_named(summary["task"]).headline != "top1" or summary["labelled"]
+    return bool(_on_held_out(record) or (is_counted and drop and drop.size - drop.margin > record.goal.limit))
+
+
 def verdicts(record: Record, summary: Summary) -> list[str]:
     return list(filter(None, [_on_held_out(record), _on_validation(record, summary)]))
 

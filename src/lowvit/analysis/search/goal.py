@@ -80,6 +80,10 @@ class Judge:
         self.task, self.card, self.batches = task, card_of(reference), batches
         self.wanted = self._outputs(reference)
         self.float_measures = self._measures(self.wanted)
+        if task.answers(self.float_measures) == 0:
+            raise LowvitError(
+                f"No search can judge by these images. {task.too_few(task.score(self.float_measures, self.card))}"
+            )
 
     @property
     def least_drop(self) -> Drop:

@@ -3,7 +3,6 @@
 import hashlib
 from pathlib import Path
 
-from lowvit.console import log
 from lowvit.data.labels.codecs import Codec
 from lowvit.data.labels.fkd import FkdFolder
 from lowvit.data.labels.store import MANIFEST, Store
@@ -18,7 +17,10 @@ Labels = Store | FkdFolder
 def check_same_classes(names: list[str] | tuple[str, ...], count: int, student: Card, source: object) -> None:
     one_is_unnamed = is_unnamed(names) != is_unnamed(student.classes) and not as_numbers([*names, *student.classes])
     if one_is_unnamed and names and count == len(student.classes):
-        log.warning("Only one of %s and the model names its classes. As a guess, they are the same.", source)
+        raise LowvitError(
+            f"Only one of {source} and the model names its classes, so they may be in another order. Name those of "
+            "the other with --classes FILE or --class-order. `lowvit export MODEL --classes FILE` keeps the names."
+        )
     found = [] if one_is_unnamed or tuple(names) == student.classes else match_classes(names, student)
     # A few names may be worded too differently to match, but none may match out of place.
     agree = all(match in (index, None) for index, match in enumerate(found)) and found.count(None) <= len(found) // 20

@@ -37,6 +37,7 @@ class Pixels(Source):
     def __init__(self, pixels: np.ndarray) -> None:
         self.array = pixels  # uint8 (images, height, width, 3)
         self.identity = hashlib.sha256(np.ascontiguousarray(pixels).data).digest()
+        self.sizes = pixels.sum((1, 2, 3), np.uint32)  # which serve as those of files do, to find copies
 
     def name(self, index: int) -> str:
         return str(index)

@@ -1,18 +1,18 @@
 """Match the classes of some images to those of a model."""
 
 from dataclasses import replace
+from pathlib import PurePath
 
 import numpy as np
+from timm.utils import natural_key
 
-from lowvit.console import log
 from lowvit.data.sources.images import ImageSet
-from lowvit.data.sources.torch_datasets import NormalisedItems
+from lowvit.data.sources.torch_datasets import Items, NormalisedItems
 from lowvit.errors import LowvitError, some
 from lowvit.models.card import Card
 from lowvit.models.classes import as_numbers, is_unnamed, match_classes
+from lowvit.models.settings import named
 from lowvit.tasks.table import task_of
-
-_OTHER_ORDER = "--classes FILE gives another order, with one name on each line."
 
 
 def _own_numbers(images: ImageSet, card: Card) -> list[int] | None:
@@ -33,34 +33,57 @@ def unknown_classes(images: ImageSet, card: Card) -> list[str]:
     return [name for name, match, count in found if match is None and count]
 
 
-def is_matched_by_number(images: ImageSet, card: Card) -> bool:
-    """Whether only their numbers tie the images' classes to a model that has names for its own."""
-    return not is_unnamed(card.classes) and _matches(images, card) != match_classes(images.classes, card)
+def _are_class_numbers(images: ImageSet, card: Card) -> bool:
+    """Whether labels that are numbers can only be the model's own."""
+    if not _own_numbers(images, card):
+        return False
+    if card.class_order == "numbers" or isinstance(images.source, Items):
+        return True
+    # ImageFolder puts the folder 10 before 2, so with those a number need not be its class's.
+    widths = {len(name) for name in images.classes} | {len(str(len(card.classes) - 1))}
+    is_folder = images.classes[images.labels.flat[0]] in PurePath(images.name(0)).parts[:-1]
+    is_whole = len(images.classes) == len(card.classes)
+    return (is_whole or is_unnamed(card.classes)) and (len(widths) == 1 or not is_folder)
 
 
-def completed(card: Card, images: ImageSet, are_classes_given: bool) -> Card:
-    """``card``, with what the images say and it does not: class names, and whether an image has several classes."""
+def _in_order(images: ImageSet, card: Card) -> list[str] | None:
+    """The images' classes as the model's, if their order is known."""
+    if len(images.classes) != len(card.classes) or card.class_order == "numbers":
+        return None
+    if card.class_order:
+        return sorted(images.classes, key=natural_key if card.class_order == "natural" else None)
+    return list(images.classes) if isinstance(images.source, Items) and not as_numbers(images.classes) else None
+
+
+def is_order_unknown(images: ImageSet, card: Card) -> bool:
+    """Whether the images may have the model's classes, and nothing says which is which."""
+    if is_unnamed(card.classes):
+        could_fit = len(images.classes) == len(card.classes) or bool(_own_numbers(images, card))
+        return could_fit and not (_in_order(images, card) or _are_class_numbers(images, card))
+    return _matches(images, card) != match_classes(images.classes, card) and not _are_class_numbers(images, card)
+
+
+def completed(card: Card, images: ImageSet) -> Card:
+    """``card``, with the class names that the images give it. Fails where that would be a guess."""
     if not (task_of(card).reads_labels and images.classes):
         return card
     if images.is_multi_label and task_of(card).name != "labels":
-        log.warning("Some images have several labels. As a guess, the model says yes or no to each class.")
-        card = replace(card, task="labels")
-    numbers = as_numbers(images.classes)
-    if is_matched_by_number(images, card):
-        log.warning("As a guess, the labels are the model's class numbers: 0 is %s. %s", card.classes[0], _OTHER_ORDER)
-    elif are_classes_given or not is_unnamed(card.classes):
-        pass
-    elif _own_numbers(images, card):
-        if (in_text_order := sorted(images.classes)) != sorted(images.classes, key=int):
-            log.warning(
-                "The model has no class names. As a guess, the labels are its class numbers. If it was trained on them "
-                "in the order of text (%s), as ImageFolder has it, list them so in a file and give that as --classes.",
-                some(in_text_order, 5),
-            )
-    elif len(images.classes) == len(card.classes) and unknown_classes(images, card):
-        card = replace(card, classes=tuple(sorted(images.classes, key=int)) if numbers else images.classes)
-        log.warning("The model has no class names. As a guess, they are %s. %s", some(card.classes, 12), _OTHER_ORDER)
-    return card
+        raise LowvitError(
+            "Some images have several labels, and the model is not known to give several. If it has a sigmoid for "
+            "each class, add --multi-label. Otherwise give each image one label, or pass --ignore-labels."
+        )
+    if is_order_unknown(images, card):
+        fixes = ["--classes FILE, with its class names one on each line"]
+        if is_unnamed(card.classes) and len(images.classes) == len(card.classes):
+            fixes.insert(0, f"--class-order sorted if it was trained on {some(sorted(images.classes))} in that order")
+        if _own_numbers(images, card):
+            fixes.insert(0, "--class-order numbers if the label 2 is its class number 2")
+        raise LowvitError(f"Nothing says which of the model's classes each label is. Add {'; or '.join(fixes)}.")
+    if is_unnamed(card.classes) and (names := _in_order(images, card)):
+        return named(card, names, "The data")
+    # So that a part of the same images needs no flag later.
+    is_by_number = _matches(images, card) == _own_numbers(images, card)
+    return replace(card, class_order="numbers") if is_by_number else card
 
 
 def relabel(images: ImageSet, card: Card) -> ImageSet:
@@ -74,8 +97,8 @@ def relabel(images: ImageSet, card: Card) -> ImageSet:
     if unknown := unknown_classes(images, card):
         raise LowvitError(
             f"No one class of the model fits each of {some(unknown)}. Name them after its classes "
-            f"({some(card.classes, 3)}) or by WordNet id, name its classes with --classes FILE, or tune it on them "
-            "with `lowvit train` in float. If they are not classes, pass --ignore-labels."
+            f"({some(card.classes, 3)}) or by WordNet id, name its classes with --classes FILE or --class-order "
+            "imagenet, or tune it on them with `lowvit train` in float. If they are not classes, pass --ignore-labels."
         )
     numbers = np.array([-1 if match is None else match for match in (*_matches(images, card), None)])
     labels = numbers.astype(np.min_scalar_type(-len(card.classes)))[images.labels]

@@ -13,7 +13,9 @@ from lowvit.data.sources.layout import Layout, Part, find_layout
 from lowvit.data.sources.listing import Listing
 from lowvit.data.sources.options import COLUMN_OPTIONS, DataOptions
 from lowvit.data.sources.torch_datasets import from_dataset, named_set
+from lowvit.data.sources.unseen import check_unseen, without_shared
 from lowvit.errors import LowvitError, flag, some
+from lowvit.models.card import Seen
 
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 10_000
 _CLASSES_SHOWN = 12
@@ -131,12 +133,19 @@ def open_splits(
     return training, _tell("Validation", validation, part.title if part else "the same, held out at random")
 
 
-def open_validation(options: DataOptions, dataset: Any = None) -> ImageSet:
-    """The images to score: those for validation, the held-out part of a lone train split, or else all."""
+def open_validation(options: DataOptions, seen: Seen = Seen(), dataset: Any = None) -> ImageSet:
+    """The images to score: those for validation, the held-out part of a train split or of a model's own, or all."""
     data = _Data(options, (dataset, None))
-    if part := next(data.usable(), None):
-        return _tell("Scoring", data.open(part), part.title)
-    assert data.training
-    if data.is_split:
-        return _tell("Scoring", _hold_out(data.open(data.training))[1], f"{data.training.title}, held out at random")
-    return _tell("Scoring", data.open(data.training), f"all of {data.training.title}")
+    part, training = next(data.usable(), None), None
+    if part:
+        images, origin = data.open(part), part.title
+        training = data.open(data.training) if seen.sets and data.training else None
+    else:
+        assert data.training
+        images, origin = data.open(data.training), f"all of {data.training.title}"
+        if data.is_split or (len(images) > 1 and _hold_out(images)[0].fingerprint() in seen.sets):
+            (training, images), origin = _hold_out(images), f"{data.training.title}, held out at random"
+    if training and training.fingerprint() in seen.sets:
+        images = without_shared(images, training)
+    check_unseen(images, seen)
+    return _tell("Scoring", images, origin)

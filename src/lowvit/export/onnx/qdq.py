@@ -1,4 +1,4 @@
-"""Symmetric int8 QuantizeLinear and DequantizeLinear pairs, as OpenVINO, TensorRT and QNN read them."""
+"""Symmetric int8 QuantizeLinear and DequantizeLinear pairs, as OpenVINO and TensorRT read them."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""QONNX, whose Quant nodes state their true widths, as FINN and hls4ml read it (Pappalardo and others, 2022)."""
+"""QONNX, whose Quant nodes state their true widths, as FINN reads it (Pappalardo and others, 2022)."""
 
 from typing import Any
 

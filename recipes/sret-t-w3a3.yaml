@@ -7,9 +7,6 @@ abits: 3
 # Validation takes 224 of 256 pixels, and all resizing is bilinear.
 crop_pct: 0.875
 interpolation: bilinear
-mean: [0.485, 0.456, 0.406]
-std: [0.229, 0.224, 0.225]
-class_order: imagenet
 
 # One step for each tensor, on weights that calibration leaves as they are.
 weight_steps: tensor

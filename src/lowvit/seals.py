@@ -58,7 +58,7 @@ def check_replaceable(path: Path, kind: Kind) -> None:
                 if whole := is_whole(content):
                     return
                 cause = "has no seal from lowvit" if whole is None else "was changed after lowvit wrote it"
-    raise LowvitError(f"{path} {cause}, so lowvit will not replace it. Move or delete it, or choose another name.")
+    raise LowvitError(f"{path} {cause}, so lowvit will not replace it. Choose another name, or delete it.")
 
 
 def write(path: Path, content: bytes, kind: Kind) -> None:

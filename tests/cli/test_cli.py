@@ -178,8 +178,8 @@ def test_one_width_translates_without_the_other_sides_options(width, unused):
 @pytest.fixture(scope="module")
 def wordnet_folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("imagenet")
-    for split in "train", "val":
-        write_images(root / split, 3, classes=("n01440764", "n01443537", "n01484850"))
+    for seed, split in enumerate(["train", "val"]):
+        write_images(root / split, 3, classes=("n01440764", "n01443537", "n01484850"), seed=seed)
     return root
 
 

@@ -78,7 +78,11 @@ def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_
 
     blip = shaken(hf.BlipModel(hf.BlipConfig(text_config=TEXT, vision_config=MLP)))
     blip.save_pretrained(tmp_path / "blip")
-    run = train("--wbits 8 --abits 8 --epochs 0", model=tmp_path / "blip", out="tower")
+    run = train(
+        "--wbits 8 --abits 8 --epochs 0 --mean 0.5 --std 0.5 --crop-pct 1 --crop-mode squash",
+        model=tmp_path / "blip",
+        out="tower",
+    )
     found, expected = (m(images(2, SIDE)) for m in (lowvit.load(run / "float.safetensors"), blip.vision_model))
     torch.testing.assert_close(dict(found), dict(expected), atol=1e-4, rtol=0)
     assert summary(run)["scores"]["last"]["cosine"] > 0.99

@@ -13,6 +13,7 @@ from lowvit.data.sources import listing
 from lowvit.data.sources.folders import scan
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits
+from lowvit.data.sources.unseen import held_back, places_to_learn_and_choose
 
 
 @pytest.fixture
@@ -28,7 +29,8 @@ def _spoil(path):
 
 
 def _first_read_at(step, photos):
-    return photos / "train" / scan(photos / "train").name(Order(48, 8, 0).share(step, 0, 1)[0][0])
+    learned = places_to_learn_and_choose(48, held_back(48))[0]
+    return photos / "train" / scan(photos / "train").name(learned[Order(len(learned), 8, 0).share(step, 0, 1)[0][0]])
 
 
 def _last(run):
@@ -51,6 +53,7 @@ def test_a_run_saves_at_a_bad_image_and_goes_on_once_it_is_mended(train, photos,
 
 
 def test_removing_an_image_keeps_the_others_on_their_side_of_the_split(train, photos):
+    write_images(photos / "train", 48, seed=2)  # which the model has not seen
     for name in "blue/3.png", "green/1.png", "red/8.png":
         _spoil(photos / "train" / name)
     with pytest.raises(LowvitError, match="Replace or remove it"):

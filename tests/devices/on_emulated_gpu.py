@@ -100,5 +100,6 @@ def test_python_quantizes_and_saves_a_model_that_is_on_the_device(tmp_path, mode
     on_device = quantized(8, 8, model=tiny(**model).to(DEVICE), calib="quick")
     assert {tensor.device for tensor in on_device.state_dict().values()} == {DEVICE}
     for packed in False, True:
+        (tmp_path / "m").unlink(missing_ok=True)
         lowvit.save(on_device, tmp_path / "m", packed=packed)
         torch.testing.assert_close(lowvit.load(tmp_path / "m")(images()), expected, atol=0.1, rtol=0)

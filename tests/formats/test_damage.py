@@ -210,8 +210,8 @@ def test_outputs_replace_only_their_own_kind(quantized_run, timm_folder, data, t
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
     for name in "packed.safetensors", "model.onnx":
-        cli("export run --out", shutil.copy(VERSION_1 / name, "run"))
-        assert lowvit.load(f"run/{name}").card.preprocessing.size == (16, 16)
+        with pytest.raises(LowvitError, match="has no seal"):  # so it may have been changed
+            cli("export run --out", shutil.copy(VERSION_1 / name, "."))
     for _ in range(2):
         cli("export run --out run/packed.safetensors")
         cli("analyze run --images 2 --data", data, "--write-config widths.yaml")

@@ -13,7 +13,7 @@ from runtimes import as_if_trained, in_openvino, most_agree
 from safetensors import safe_open
 
 import lowvit
-from lowvit import LowvitError
+from lowvit import LowvitError, seals
 from lowvit.export.onnx.builder import Builder, may_saturate
 from lowvit.export.onnx.check import INTEGER_KERNELS, optimised_operators
 from lowvit.export.onnx.qkv import JointQkv
@@ -181,7 +181,8 @@ def test_full_range_products_avoid_the_kernel_that_saturates(tmp_path, traced_on
 def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatch, traced_once, dropped, message):
     real = Builder.__call__
     monkeypatch.setattr(Builder, "__call__", lambda g, op, *x, **k: x[0] if op == dropped else real(g, op, *x, **k))
-    (tmp_path / "m.onnx").write_text("earlier")
+    seals.write_sealed(tmp_path / "m.onnx", b"\n\x0elowvit_version\x12" + seals.BLANK.encode())
+    earlier = (tmp_path / "m.onnx").read_bytes()
     with pytest.raises(LowvitError, match=message):
         lowvit.export_onnx(quantized(), tmp_path / "m.onnx")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]

@@ -45,9 +45,7 @@ def test_a_file_is_replaced_only_by_its_own_kind(kind, tmp_path):
 def test_a_runs_checkpoints_are_not_saved_over(quantized_run, tmp_path):
     run = shutil.copytree(quantized_run, tmp_path / "run")
     for name in "float", "best", "last":
-        assert_kept(
-            run / f"{name}.safetensors", lambda path: lowvit.save(lowvit.load(path), path), "Choose another|choose"
-        )
+        assert_kept(run / f"{name}.safetensors", lambda path: lowvit.save(lowvit.load(path), path), "Choose another")
 
 
 def test_edited_reports_and_configs_stay(quantized_run, data, tmp_path):

@@ -17,6 +17,7 @@ from runtimes import as_if_trained, in_openvino, most_agree
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.errors import FellShort
 from lowvit.export.onnx import openvino
 from lowvit.export.onnx.builder import Builder
 from lowvit.quant.convert import plan_of
@@ -182,8 +183,13 @@ def test_a_runtime_that_computes_something_else_is_reported(tmp_path, monkeypatc
     assert "OpenVINO" not in caplog.text
     real = openvino.compiled
     monkeypatch.setattr(openvino, "compiled", lambda graph, *shape: real(graph.replace(b"\x03Max", b"\x03Min"), *shape))
-    cli("export", model, "--format qdq --out", tmp_path / "m.onnx")
-    assert "OpenVINO differs from the model in blocks.0" in caplog.text
+    with pytest.raises(FellShort, match=r"OpenVINO differs from the model in blocks\.0"):
+        cli("export", model, "--format qdq --out", tmp_path / "m.onnx")
+
+
+def test_qonnx_holds_no_activation_of_one_bit(tmp_path):
+    with pytest.raises(LowvitError, match="activations of 1 bit"):
+        lowvit.export_onnx(quantized(target="qonnx", override="*.softmax=a1"), tmp_path / "m.onnx", format="qonnx")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's signal stack")

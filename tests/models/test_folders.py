@@ -27,6 +27,7 @@ def vit(tmp_path):
     torch.manual_seed(0)
     model = shaken(hf.ViTForImageClassification(hf.ViTConfig(**MLP, **LABELS)))
     model.save_pretrained(tmp_path)
+    hf.ViTImageProcessor(**SQUARE).save_pretrained(tmp_path)
     return model
 
 
@@ -159,9 +160,12 @@ def test_json_as_notepad_saves_it_loads(vit, tmp_path, encoding):
     assert lowvit.load(tmp_path).card.preprocessing.mean == (0.1, 0.1, 0.1)
 
 
-def test_preprocessing_without_a_processor_is_called_a_guess(vit, tmp_path, caplog):
-    assert lowvit.load(tmp_path).card.preprocessing.mean == (0.5, 0.5, 0.5)
-    assert "this is a guess: images are stretched to 32 x 32" in caplog.text
+def test_a_folder_without_a_processor_needs_its_preprocessing(vit, tmp_path):
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(LowvitError, match=r"add: --crop-pct 1.0 --crop-mode squash$"):
+        lowvit.load(tmp_path, mean=[0.1], std=[0.2])
+    view = lowvit.load(tmp_path, mean=[0.1], std=[0.2], crop_pct=0.9, crop_mode="center").card.preprocessing
+    assert (view.size, view.mean, view.crop_mode) == ((SIDE, SIDE), (0.1,) * 3, "center")
 
 
 def test_a_vit_keeps_the_names_and_the_card_of_format_version_1(vit, tmp_path):
@@ -189,6 +193,7 @@ def test_an_encoder_is_taken_out_of_a_captioning_model(tmp_path):
     decoder = hf.TrOCRConfig(vocab_size=9, d_model=16, decoder_layers=1, decoder_attention_heads=1, decoder_ffn_dim=8)
     config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**MLP), decoder)
     (own := shaken(hf.VisionEncoderDecoderModel(config))).save_pretrained(tmp_path)
+    hf.ViTImageProcessor(**SQUARE).save_pretrained(tmp_path)
     found = lowvit.outputs(lowvit.load(tmp_path), images(2, SIDE))
     torch.testing.assert_close(found, dict(own.encoder(images(2, SIDE))), atol=1e-4, rtol=0)
 

@@ -21,6 +21,7 @@ def _saved(folder, model_class, config_class):
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.1
     model.save_pretrained(folder)
+    hf.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
     return model
 
 

@@ -119,7 +119,7 @@ def test_averaged_weights_are_offered(opened, wrap):
 def test_one_of_several_models_is_named_by_its_key(opened, wrap):
     first, second = (tiny(seed=seed).state_dict() for seed in (1, 2))
     for key in None, "c":
-        with pytest.raises(LowvitError, match="under 'a', 'b'. Say which: give --checkpoint-key"):
+        with pytest.raises(LowvitError, match=r"under 'a', 'b'\. Say which: give --checkpoint-key"):
             opened(wrap(first, second), checkpoint_key=key)
     assert same(opened(wrap(first, second), checkpoint_key="b").state_dict(), second)
 
@@ -218,8 +218,8 @@ def test_a_grey_and_wide_model_goes_from_its_weights_to_onnx_and_c(tmp_path, dat
     torch.manual_seed(0)
     own = shaken(timm.create_model(NAME, in_chans=1, img_size=(8, 24), num_classes=3, **KWARGS))
     torch.save(own.state_dict(), tmp_path / "grey.pth")
-    options = "--img-size 8 24 --mean 0.3 --std 0.2 --crop-pct 0.9 --class-order sorted --wbits 8 --abits 8 --reprob 0.5 --checkpoint"
-    run = train(FLAGS, options, tmp_path / "grey.pth", model=NAME)
+    options = "--img-size 8 24 --mean 0.3 --std 0.2 --crop-pct 0.9 --class-order sorted"
+    run = train(FLAGS, options, "--wbits 8 --abits 8 --reprob 0.5 --checkpoint", tmp_path / "grey.pth", model=NAME)
     model, photo = lowvit.load(run), Image.open(data / "val/red/2.png").crop((0, 0, 24, 8))
     pixels = transforms.functional.pil_to_tensor(photo).permute(1, 2, 0)
     x = Normalize(model.card.preprocessing)(pixels[None])

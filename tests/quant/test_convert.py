@@ -147,6 +147,7 @@ def test_a_hand_written_module_quantizes_saves_and_exports(tmp_path):
     assert len(quantizers(model)) == 12
     torch.testing.assert_close(model(x), expected, atol=0.02, rtol=0)
     for packed in False, True:
+        (tmp_path / "m").unlink(missing_ok=True)
         lowvit.save(model, tmp_path / "m", packed=packed)
         assert torch.equal(lowvit.load(tmp_path / "m", into=HandWritten())(x), model(x))
     with pytest.raises(LowvitError, match="into="):

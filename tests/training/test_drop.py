@@ -37,9 +37,9 @@ def test_few_images_are_never_certain():
     assert drop_of(Classes(), answers(0, 1), answers(1)) == (100, math.inf)
 
 
-@pytest.mark.parametrize(("boxes_an_image", "error"), [(0, 100), (2, 5)])
+@pytest.mark.parametrize(("boxes_an_image", "error"), [(0, math.inf), (2, 5)])
 def test_few_boxes_are_never_certain(boxes_an_image, error):
-    measures = {"counts": torch.full((10, 2), boxes_an_image), "loss": torch.zeros(10)}
+    measures = {"counts": torch.tensor([[boxes_an_image, 0, 0]] * 10), "loss": torch.zeros(10)}
     assert paired_drop(Boxes(), None, measures, measures) == (0, error)
 
 

@@ -142,7 +142,9 @@ def test_the_seed_alone_decides_the_order(watch):
         torch.cat([batch.labels for batch in watch(words).batches])
         for words in ("--seed 1", "--seed 1 --lr 1e-5", "--seed 2")
     ]
-    assert orders[0].equal(orders[1]) and not orders[0].equal(orders[2]) and orders[2].bincount().tolist() == [16] * 3
+    assert orders[0].equal(orders[1]) and not orders[0].equal(orders[2])
+    learned = [order[:44].bincount().tolist() for order in orders]  # each once, less those that are held back
+    assert learned[0] == learned[2] == [16, 15, 13]
 
 
 def test_the_model_gets_its_dropout_and_activation(watch):

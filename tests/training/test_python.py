@@ -39,20 +39,21 @@ def test_items_of_each_form_give_the_same_scores(data, model_file):
     ):
         assert lowvit.evaluate(model, dataset) == expected
     marked = [(image, torch.eye(3)[label] + torch.eye(3)[2] * (label == 0)) for image, label in folder]
-    assert 70 < lowvit.evaluate(model, marked)["map"] < 100 and model.card.task != "labels"
+    assert 70 < lowvit.evaluate(model, marked, multi_label=True)["map"] < 100 and model.card.task != "labels"
 
 
 def test_normalised_tensors_reach_the_model_unchanged(data, model_file, tmp_path):
     x, labels = next(iter(DataLoader(ImageFolder(data / "val", PREPARE), 21)))
     own = timm.create_model("vit_tiny_patch16_224", **tiny().card.args)
     own.load_state_dict(weights(model_file))
-    found = lowvit.evaluate(own, TensorDataset(x, labels), reference=copy.deepcopy(own), std=0.25)
+    view = {"mean": 0.5, "std": 0.25, "crop_pct": 1}
+    found = lowvit.evaluate(own, TensorDataset(x, labels), reference=copy.deepcopy(own), **view)
     assert found["loss"] == pytest.approx(torch.nn.functional.cross_entropy(own(x), labels).item(), abs=1e-5)
     assert found["kl"] == 0 and not hasattr(own, "card") and own.training
-    scores = lowvit.train(own, TensorDataset(x, labels), out=tmp_path, wbits=8, epochs=1, std=0.25, batch_size=8)
+    scores = lowvit.train(own, TensorDataset(x, labels), out=tmp_path, wbits=8, epochs=1, batch_size=8, **view)
     assert scores["last"]["top1"] == 100
     with pytest.raises(LowvitError, match="normalised by mean"):
-        lowvit.evaluate(own, TensorDataset(x, labels), std=1.0)
+        lowvit.evaluate(own, TensorDataset(x, labels), **view | {"std": 1.0})
 
 
 @pytest.mark.parametrize(

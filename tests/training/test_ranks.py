@@ -62,7 +62,7 @@ def test_two_nodes_match_one_process(train, data, model_file, labels, tmp_path, 
         tmp_path,
         ["train", "--model", model_file, "--data", data, "--out", tmp_path / "two", *options.split()],
         ["label", "--teacher", model_file, "--data", data, "--out", tmp_path / "labels", "--min-area", 0.3],
-        ["eval", tmp_path / "two", "--data", write_images(tmp_path / "odd", 601), "--json"],
+        ["eval", tmp_path / "two", "--data", write_images(tmp_path / "odd", 601, seed=2), "--json"],
     )
     address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     nodes = [_torchrun("--nnodes=2", f"--node-rank={rank}", *address, *script) for rank in (0, 1)]

@@ -57,14 +57,18 @@ def test_a_recipe_has_the_papers_settings(name, bits, data, monkeypatch):
     jobs = []
     for command in "train", "vvtq":
         monkeypatch.setattr(f"lowvit.cli.{command}.train_and_print", lambda job, _: jobs.append(job.flat()))
-    cli("train --labels L --finetune F --out O --data", data, "--config", RECIPES / f"{name}-w{bits}a{bits}.yaml")
+    usual = "--mean 0.485 0.456 0.406 --std 0.229 0.224 0.225 --class-order imagenet"
+    cli(
+        "train --labels L --finetune F --out O --data", data, usual, "--config", RECIPES / f"{name}-w{bits}a{bits}.yaml"
+    )
     model = f"--model {PAPERS_MODELS[name]} --wbits {bits} --abits {bits} --finetune F"
     cli("vvtq --softlabel_path L --save_checkpoint_path O --data", data, model, PAPERS_FLAGS)
     recipe, translated = jobs
     assert {key: recipe[key] for key in PAPERS_SETTINGS} == PAPERS_SETTINGS
-    spelled_out = {"num_classes", "label_type", "opt_eps", "log_every", "workers"}  # by `lowvit vvtq`
+    assert (recipe["crop_pct"], translated["crop_pct"]) == (0.875, timm.get_pretrained_cfg(recipe["model"]).crop_pct)
+    spelled_out = {"crop_pct", "num_classes", "label_type", "opt_eps", "log_every", "workers"}  # by `lowvit vvtq`
     differing = {key for key in recipe if recipe[key] != translated[key]}
-    assert differing - spelled_out == {"crop_pct", "interpolation", "cooldown_epochs", "mix", "feature_weight"}
+    assert differing - spelled_out == {"interpolation", "cooldown_epochs", "mix", "feature_weight"}
     pixels = timm.get_pretrained_cfg(MODELS[PAPERS_MODELS[name]])
     assert (pixels.input_size, pixels.mean, pixels.std) == ((3, 224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -220,6 +224,9 @@ def test_several_labels_an_image_from_float_training_to_a_report(train, data, tm
     assert "mAP" in (run / "report.html").read_text()
     torch.save(weights(tuned), tmp_path / "own.pth")
     lowvit.save(tiny(), tmp_path / "architecture")
-    assert lowvit.evaluate(tmp_path / "architecture", table, checkpoint=tmp_path / "own.pth") == lowvit.evaluate(
-        tuned, table
-    )
+    rows = [(path, label + "|warm" * (label != "blue")) for path, label in samples(data / "val")]
+    unseen = write_csv(tmp_path / "unseen.csv", [("path", "tags"), *rows])
+    own = {"checkpoint": tmp_path / "own.pth", "class_order": "sorted"}
+    with pytest.raises(LowvitError, match="add --multi-label"):
+        lowvit.evaluate(tmp_path / "architecture", unseen, **own)
+    assert lowvit.evaluate(tmp_path / "architecture", unseen, multi_label=True, **own) == lowvit.evaluate(tuned, unseen)

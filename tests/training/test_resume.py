@@ -186,6 +186,7 @@ def test_a_moved_project_continues(data, model_file, labels, tmp_path, monkeypat
 def test_other_validation_images_or_another_teacher_are_refused(train, data, model_file, tmp_path, monkeypatch):
     photos, teacher = shutil.copytree(data, tmp_path / "photos"), shutil.copy(model_file, tmp_path / "teacher")
     _stop_at(3, train, monkeypatch, "--teacher", teacher, data=photos)
+    Path(teacher).unlink()
     lowvit.save(tiny(), teacher)
     with pytest.raises(LowvitError, match="is not the model that"):
         train("--resume auto --teacher", teacher, data=photos)

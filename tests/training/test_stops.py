@@ -107,7 +107,7 @@ main()
 
 def test_spawned_workers_read_a_store_of_more_shards_than_they_may_open_files(model_file, tmp_path):
     photos = write_images(tmp_path / "photos/train", 64).parent
-    write_images(photos / "val", 3)
+    write_images(photos / "val", 3, seed=1)
     cli("label --crops 128 --teacher", model_file, "--data", photos, "--out", tmp_path / "labels")
     assert len(list(tmp_path.glob("labels/shard-*"))) == 64
     command = ["train", "--model", model_file, "--data", photos, "--labels", tmp_path / "labels", "--epochs", "1"]

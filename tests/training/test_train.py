@@ -11,7 +11,7 @@ from helpers import cli, images, same, summary, tiny, weights, write_images
 import lowvit
 from lowvit import LowvitError
 from lowvit.calibration.planning import make_plan
-from lowvit.data.sources.images import ImageSet
+from lowvit.data.batches import Reader
 from lowvit.quant.bitops import bitops, least_bitops
 from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
@@ -92,8 +92,8 @@ def test_new_classes_need_float_training_first(train, tmp_path):
 
 
 def test_calibration_reads_training_images_only(train, monkeypatch):
-    roots, read, calibrate = set(), ImageSet.read, new_run.calibrate
-    monkeypatch.setattr(ImageSet, "read", lambda self, *a, **k: roots.add(self.source.root.name) or read(self, *a, **k))
+    roots, read, calibrate = set(), Reader.read, new_run.calibrate
+    monkeypatch.setattr(Reader, "read", lambda self, *a: roots.add(self.images.source.root.name) or read(self, *a))
     seen = []
     monkeypatch.setattr(new_run, "calibrate", lambda *args: seen.append(set(roots)) or calibrate(*args))
     assert summary(train(W4, "--epochs 0"))["step"] == 0
@@ -185,11 +185,12 @@ def test_ending_below_the_start_is_reported(train, capsys):
 def test_the_best_state_is_the_closest_to_float_unless_another_model_teaches(
     train, model_file, monkeypatch, taught, step
 ):
-    scripted = iter([(100, 0), (80, 0.3), (70, 0.1), (90, 0.2), (60, 0.4)])  # float, the start, and three epochs
-    monkeypatch.setattr(
-        "lowvit.training.train.evaluate",
-        lambda *args: dict(zip(("top1", "kl"), next(scripted), strict=True), images=1),
-    )
+    scripted = iter([(80, 0.3), (75, 0.1), (85, 0.2), (60, 0.4)])  # the start and three epochs, on held-back images
+
+    def evaluate(model, images, *_):
+        return dict(zip(("top1", "kl"), next(scripted) if len(images) == 4 else (90, 0), strict=True), images=100)
+
+    monkeypatch.setattr("lowvit.training.train.evaluate", evaluate)
     run = train(W4, "--epochs 3", *(["--teacher", model_file] if taught else []))
     assert summary(run)["scores"]["best"]["step"] == step
 

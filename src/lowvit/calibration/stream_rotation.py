@@ -80,7 +80,9 @@ def _mark_boundaries(model: nn.Module, stream: Stream, basis: Basis) -> None:
 def rotate_stream(model: nn.Module, stream: Stream, seed: int, widths: tuple[int, ...]) -> None:
     """``widths`` are those of the streams that were tried before it, and its own."""
     rotation, stored = mean_keeping_rotation(seed, widths), model.state_dict()
-    _mark_boundaries(model, stream, Basis(seed, widths, (rotation[0, 0].item(), rotation[0, 1].item())))
+    _mark_boundaries(
+        model, stream, Basis(seed, widths, (round(rotation[0, 0].item(), 6), round(rotation[0, 1].item(), 6)))
+    )
     readers: list[Any] = [model.get_submodule(name) for name in stream.readers]
     writers: list[Any] = [model.get_submodule(name) for name in stream.writers]
     for described in stream.norms:

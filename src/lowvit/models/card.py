@@ -91,7 +91,7 @@ ClassOrder = Literal["sorted", "natural", "numbers", "imagenet"]
 class Seen:
     """Enough to know a model's training images again."""
 
-    sets: tuple[str, ...] = ()  # the fingerprint of each
+    sets: tuple[str, ...] = ()  # the fingerprint of each, the latest last
     samples: tuple[str, ...] = ()  # digests of a few of their images
 
 

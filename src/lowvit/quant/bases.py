@@ -94,9 +94,9 @@ def has_its_readers(model: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class _StoredBoundary:
-    reads: int | None  # each is a place in the list of bases
-    writes: int | None
-    tensors: dict[str, int]
+    reads: int | None = None  # each is a place in the list of bases
+    writes: int | None = None
+    tensors: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Rotations:
     readers: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v not in (None, (), [], {})})
 
     def mark(self, model: nn.Module) -> None:
         bases: dict[Any, Any] = {None: None, **dict(enumerate(self.bases))}

@@ -18,7 +18,14 @@ from lowvit.data.batches import centre_views
 from lowvit.data.labels.opening import Labels, identity, open_labels
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
-from lowvit.data.sources.unseen import check_unseen, having_seen, held_back, places_to_learn_and_choose, without_shared
+from lowvit.data.sources.unseen import (
+    check_unseen,
+    having_seen,
+    held_back,
+    one_seen,
+    places_to_learn_and_choose,
+    without_shared,
+)
 from lowvit.errors import LowvitError, flag
 from lowvit.loading import float_model_of, open_model
 from lowvit.models.build import classifier_names
@@ -79,6 +86,16 @@ def _check_fits_task(job: Job, task: Task, model: nn.Module) -> None:
             raise LowvitError(f"{flag(option)} does nothing for {name}, which is not a classifier. Leave it out.")
     if job.model.classifier_only and not classifier_names(model):
         raise LowvitError(f"lowvit finds no classifier layer in {name}. Leave --classifier-only out.")
+
+
+def _check_validation(job: Job, validation: ImageSet, model: nn.Module, untrained: bool) -> None:
+    """Against the images of the runs that ``model`` came from."""
+    if untrained or not validation.classes:
+        return
+    if job.is_supervised or plan_of(model):
+        check_unseen(validation, card_of(model).seen)
+    elif name := one_seen(validation, card_of(model).seen):  # as a published model may have, unknown to anyone
+        log.warning("The float model has learned from %s. Go by the difference from it, or give --val-data.", name)
 
 
 def check_batch(batch: int, crops: int, passes: int) -> None:
@@ -191,7 +208,7 @@ def create_run(
         raise LowvitError("Only the validation images have several labels each. If that is right, pass --multi-label.")
     if not (validation.classes or job.quant.active or job.teaching.teacher):
         raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
-    check_unseen(without_shared(validation, training, tells=False), card_of(model).seen)
+    _check_validation(job, without_shared(validation, training, tells=False), model, untrained)
     with_card(model, replace(card_of(model), seen=having_seen(card_of(model).seen, training)))
     labels, teacher = open_teachers(job.teaching, training, model, device)
     can_choose = job.schedule.epochs and (training.classes or job.quant.active or job.teaching.teacher)

@@ -147,5 +147,6 @@ def open_validation(options: DataOptions, seen: Seen = Seen(), dataset: Any = No
             (training, images), origin = _hold_out(images), f"{data.training.title}, held out at random"
     if training and training.fingerprint() in seen.sets:
         images = without_shared(images, training)
-    check_unseen(images, seen)
+    if not (training and seen.sets[-1:] == (training.fingerprint(),)):  # or they are its run's own validation images
+        check_unseen(images, seen)
     return _tell("Scoring", images, origin)

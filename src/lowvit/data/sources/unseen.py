@@ -69,20 +69,24 @@ def without_shared(validation: ImageSet, training: ImageSet, tells: bool = True)
 
 
 def having_seen(seen: Seen, training: ImageSet) -> Seen:
-    if training.fingerprint() in seen.sets:
-        return seen
+    own = training.fingerprint()
     samples = _digests(training, _ranks(training), np.ones(len(training), bool), _SAMPLES).values()
-    return Seen((*seen.sets, training.fingerprint()), tuple(dict.fromkeys((*seen.samples, *samples))))
+    return Seen((*(other for other in seen.sets if other != own), own), tuple(dict.fromkeys((*seen.samples, *samples))))
 
 
-def check_unseen(images: ImageSet, seen: Seen) -> None:
+def one_seen(images: ImageSet, seen: Seen) -> str | None:
+    """The name of one of ``images`` that a model was made with."""
     ranks = _ranks(images)
     among = np.isin(np.char.mod("%08x", ranks), [sample[:8] for sample in seen.samples])
     found = [place for place, digest in _digests(images, ranks, among, _MOST_READ).items() if digest in seen.samples]
-    if found or images.fingerprint() in seen.sets:
+    return images.name(min(found, default=0)) if found or images.fingerprint() in seen.sets else None
+
+
+def check_unseen(images: ImageSet, seen: Seen) -> None:
+    if name := one_seen(images, seen):
         raise LowvitError(
-            f"The model was trained or calibrated on these images, such as {images.name(min(found, default=0))}, so "
-            "their score would be too high. Give others, or exactly the --data that it was made with."
+            f"The model was trained or calibrated on images that would score it, such as {name}. Give others as "
+            "--val-data, or exactly the --data that it was made with."
         )
 
 

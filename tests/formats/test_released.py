@@ -18,7 +18,7 @@ from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.data.batches import TrainingBatches
 from lowvit.training.digest import model_digest_version_1
 
-V1, V2 = (Path(__file__).parent / f"version{number}" for number in (1, 2))
+V1, V2, V3 = (Path(__file__).parent / f"version{number}" for number in (1, 2, 3))
 
 
 @pytest.mark.parametrize("name", ["run/best.safetensors", "packed.safetensors", "model.onnx"])
@@ -106,6 +106,25 @@ def test_a_folder_of_c_builds_its_own_runtime_and_gives_its_logits(tmp_path):
     model, expected = lowvit.load(tmp_path / "c", trust_code=True), load_file(V1 / "expected.safetensors")["logits"]
     torch.testing.assert_close(model(images(4, 8)), expected, atol=1e-3, rtol=0)
     assert model.card.classes == ("blue", "green", "red")
+
+
+@pytest.mark.parametrize("name", ["run", "packed.safetensors", "c"])
+def test_models_of_version_3_give_their_logits(name):
+    expected = load_file(V3 / "expected.safetensors")["logits"]
+    torch.testing.assert_close(lowvit.load(V3 / name)(images(4, 8)), expected, atol=1e-3, rtol=0)
+
+
+def test_a_run_of_version_3_draws_its_rotation_again_and_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V3, tmp_path / "moved"))
+    found = lowvit.load("run/float.safetensors").forward_features(images(4, 8))
+    torch.testing.assert_close(found, load_file("expected.safetensors")["float_features"], atol=1e-4, rtol=0)
+    cli("train --config run/config.yaml --resume must")
+    assert summary(Path("run"))["step"] == 6 and lowvit.evaluate("c", "images")["images"] == 1
+
+
+def test_an_earlier_run_is_not_scored_on_its_training_images():
+    with pytest.raises(LowvitError, match="trained or calibrated on images"):
+        lowvit.evaluate(V1 / "run", V1 / "images/train")
 
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):

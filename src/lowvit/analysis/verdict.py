@@ -7,6 +7,8 @@ from lowvit.tasks.task import Score, Task
 from lowvit.training.chance import blind_score, is_near_chance
 from lowvit.training.state import Summary, chosen_score, headline_drop
 
+_FEWEST = 5  # images. A sound model may miss most of fewer.
+
 
 def drop_in_words(task: Task, score: Score, labelled: bool, judge: str) -> str | None:
     """``judge`` names the model that ``score`` was compared with."""
@@ -41,7 +43,8 @@ def run_drop_in_words(summary: Summary) -> str | None:
 
 
 def chance_in_words(task: Task, score: Score, classes: int, who: str = "The model") -> str | None:
-    if (blind := blind_score(task, score, classes)) is None or not is_near_chance(blind.found, blind.guessed):
+    blind = blind_score(task, score, classes)
+    if blind is None or score.get("images", _FEWEST) < _FEWEST or not is_near_chance(blind.found, blind.guessed):
         return None
     column, scale = task.columns[blind.name], 100 if task.columns[blind.name].unit else 1
     found, guessed = (column.show(scale * share) + column.unit for share in (blind.found, blind.guessed))

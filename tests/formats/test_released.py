@@ -122,9 +122,11 @@ def test_a_run_of_version_3_draws_its_rotation_again_and_goes_on(tmp_path, monke
     assert summary(Path("run"))["step"] == 6 and lowvit.evaluate("c", "images")["images"] == 1
 
 
-def test_an_earlier_run_is_not_scored_on_its_training_images():
-    with pytest.raises(LowvitError, match="trained or calibrated on images"):
-        lowvit.evaluate(V1 / "run", V1 / "images/train")
+def test_an_earlier_run_is_not_scored_on_its_training_images(tmp_path):
+    cli("export", V1 / "run", "--out", tmp_path / "packed.safetensors")
+    for model in V1 / "run", tmp_path / "packed.safetensors":
+        with pytest.raises(LowvitError, match="trained or calibrated on images"):
+            lowvit.evaluate(model, V1 / "images/train")
 
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):

@@ -243,3 +243,13 @@ def test_a_grey_transformers_folder(tmp_path, data):
         model.card.preprocessing.mean == (0.3,) and lowvit.evaluate(model, data, class_order="sorted")["images"] == 21
     )
     torch.testing.assert_close(model(x), own(x).logits, atol=1e-4, rtol=0)
+
+
+def test_labels_from_a_teacher_without_names_need_their_order(trained, data, train, tmp_path):
+    line = "label --crops 1 --teacher", NAME, FLAGS, VIEW, "--checkpoint", trained, "--data", data, "--out"
+    cli(*line, tmp_path / "unnamed")
+    with pytest.raises(LowvitError, match="add --class-order numbers"):
+        train("--labels", tmp_path / "unnamed")
+    cli(*line, tmp_path / "named", "--class-order sorted")
+    runs = train("--class-order numbers --labels", tmp_path / "unnamed"), train("--labels", tmp_path / "named", out="b")
+    assert summary(runs[0])["scores"] == summary(runs[1])["scores"]

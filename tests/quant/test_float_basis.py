@@ -120,3 +120,8 @@ def test_a_replica_for_data_parallel_runs_itself():
     replica = (model := quantized())._replicate_for_data_parallel()
     vars(replica).update(model.named_parameters(recurse=False), norm=lambda x: 0 * x)
     assert not replica(images(2)).std(0).any() and model(images(2)).std(0).all()
+
+
+def test_a_plain_call_is_still_one_graph():
+    model = quantized(8, 8)
+    assert cosine(torch.compile(model, backend="eager", fullgraph=True)(images(2)), tiny()(images(2))) > 0.999

@@ -105,4 +105,4 @@ def evaluate(
             stack.callback(reference.to, next((p.device for p in reference.parameters()), device))
         named = os.fspath(reference) if isinstance(reference, os.PathLike) else reference
         judge = scoring.judge_of(name, model, named, trust_code)
-        return scoring.score(name, model, judge, images, device, dataset)
+        return scoring.score(model, judge, images, device, dataset)

@@ -2,7 +2,8 @@
 
 import json
 import mmap
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from lowvit import files, seals
 from lowvit.errors import LowvitError, some
 from lowvit.models.build import build, load_weights, trial_run
-from lowvit.models.card import Card, with_card
+from lowvit.models.card import Card, Seen, with_card
 from lowvit.models.limits import check_size
+from lowvit.paths import BEST, LAST
 from lowvit.quant.bases import Rotations, rotations_of
 from lowvit.quant.convert import Plan, apply_plan, plan_of, plan_to_json
 from lowvit.quant.edits import Edits, apply_edits, edits_of
@@ -84,6 +86,15 @@ def write_checkpoint(path: Path, model: nn.Module, card: Card | None, state: dic
         write_file(scratch, header, tensors)
 
 
+def _with_seen(card: Card, path: Path) -> Card:
+    """Before version 3, only a run's last checkpoint knew its training images."""
+    with suppress(OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError):  # the model is sound without
+        with safetensors.safe_open(path.with_name(LAST), "pt") as last:
+            state = dict(json.loads(last.metadata()[HEADER_KEY])["state"]["items"])
+        return replace(card, seen=Seen((str(state["fingerprint"]),)))
+    return card
+
+
 def _other_transformers(card: Card | None) -> str | None:
     """The version that a model was made with, if it is not this one. transformers rewrites its modules now and then."""
     config = card.args.get("config") if card else None
@@ -137,6 +148,8 @@ class ModelFile:
     def skeleton(self, into: nn.Module | None) -> nn.Module:
         """The converted model, before its weights are loaded."""
         card = self.header["card"] and Card.from_json(self.header["card"], self.path)
+        if card and self.header["version"] < 3 and self.path.name in (BEST, LAST):
+            card = _with_seen(card, self.path)
         plan = files.typed(self.path, self.header["layers"], Plan)
         if into is None and not card:
             raise LowvitError(f"{self.path} names no architecture. Open it with lowvit.load(path, into=float_model).")

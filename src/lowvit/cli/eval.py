@@ -60,7 +60,7 @@ def score_and_print(
 ) -> None:
     loaded = open_model(model, settings, trust_code=trust_code)
     judge = scoring.judge_of(model, loaded, reference, trust_code)
-    score = scoring.score(model, loaded, judge, data, devices.current())
+    score = scoring.score(loaded, judge, data, devices.current())
     task = task_of(card_of(loaded))
     if distributed.rank() != 0:
         return

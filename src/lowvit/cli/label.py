@@ -8,10 +8,12 @@ from lowvit.cli.launch import Processes, on_ranks
 from lowvit.data.crops import CropOptions
 from lowvit.data.labels.store import fingerprint_in
 from lowvit.data.sources import listing
+from lowvit.data.sources.matching import completed
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits
 from lowvit.errors import LowvitError, check_range
 from lowvit.loading import open_model
+from lowvit.models.card import card_of, with_card
 from lowvit.models.settings import ModelSettings
 from lowvit.training.labelling import LabelOptions, convert_fkd, label
 
@@ -67,6 +69,8 @@ def command(
         else:
             name = str(source.teacher)
             teacher = open_model(name, settings, trust_code=trust_code)
+            if settings.class_order:
+                with_card(teacher, completed(card_of(teacher), images))
             made = label(teacher, name, images, source.out, options, crop, data, devices.current())
         if distributed.rank() == 0:
             size = made.codec.dtype.itemsize

@@ -21,8 +21,9 @@ _METHODS = ("forward", "get_intermediate_layers")  # as prefixes
 
 
 class _Calls(threading.local):
-    are_rotated = False
-    has_new_head = False  # of the model that is running
+    def __init__(self) -> None:
+        self.are_rotated = False
+        self.has_new_head = False  # of the model that is running
 
 
 _calls = _Calls()

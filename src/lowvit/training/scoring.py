@@ -1,23 +1,19 @@
 """Score a model on the images that the user names."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from lowvit.checkpoint.container import ModelFile
 from lowvit.data.sources.matching import completed, relabel
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_validation
 from lowvit.errors import LowvitError
 from lowvit.loading import float_model_of, load, open_model
-from lowvit.models.card import Seen, card_of, with_card
-from lowvit.paths import BEST, LAST
+from lowvit.models.card import card_of, with_card
 from lowvit.tasks.table import task_of
 from lowvit.training.chance import warn_if_near_chance
 from lowvit.training.evaluation import check_comparable, evaluate, numbers
-from lowvit.training.state import RunState
 
 
 def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None, trust_code: bool) -> nn.Module | None:
@@ -41,17 +37,7 @@ def judge_of(name: str, model: nn.Module, reference: str | nn.Module | None, tru
     return own
 
 
-def _seen_by(name: str, model: nn.Module) -> Seen:
-    """A run of an earlier format knows its training images only in its last checkpoint."""
-    last = (Path(name) if Path(name).is_dir() else Path(name).parent) / LAST
-    is_run = last.exists() and (Path(name).is_dir() or Path(name).name in (BEST, LAST))
-    if (seen := card_of(model).seen).sets or not is_run:
-        return seen
-    return Seen((RunState.of(ModelFile.read(last)).fingerprint,))
-
-
 def score(
-    name: str,
     model: nn.Module,
     judge: nn.Module | None,
     data: DataOptions,
@@ -59,7 +45,7 @@ def score(
     dataset: Any = None,
 ) -> dict[str, float]:
     """The model's card gains what the images say of it."""
-    images = open_validation(data, _seen_by(name, model), dataset)
+    images = open_validation(data, card_of(model).seen, dataset)
     card = card_of(with_card(model, completed(card_of(model), images)))
     images = relabel(images, card)
     if not images.classes and judge is None:

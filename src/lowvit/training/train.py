@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from lowvit.data.sources.splits import open_splits
 from lowvit.data.sources.unseen import places_to_learn_and_choose, without_shared
 from lowvit.errors import LowvitError
 from lowvit.models.build import classifier_names
-from lowvit.models.card import card_of
+from lowvit.models.card import card_of, with_card
 from lowvit.models.transformers_models import is_transformers_model
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
@@ -134,6 +135,8 @@ def train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, de
     reference: nn.Module | None = None
     if job.quant.active:
         reference = distributed.on_first(lambda: ModelFile.read(folder / FLOAT)).model().to(device)
+    if state.held_back is None and job.teaching.given:  # format version 2 took a teacher's classes in their order
+        with_card(model, replace(card_of(model), class_order="numbers"))
     card, resolved = card_of(model), job.resolved()
     batch, crops = resolved.batch_size, resolved.num_crops
     check_batch(batch, crops, job.run.grad_accum_steps or 1)

@@ -16,10 +16,10 @@ Labels = Store | FkdFolder
 
 def check_same_classes(names: list[str] | tuple[str, ...], count: int, student: Card, source: object) -> None:
     one_is_unnamed = is_unnamed(names) != is_unnamed(student.classes) and not as_numbers([*names, *student.classes])
-    if one_is_unnamed and names and count == len(student.classes):
+    if one_is_unnamed and names and count == len(student.classes) and student.class_order != "numbers":
         raise LowvitError(
-            f"Only one of {source} and the model names its classes, so they may be in another order. Name those of "
-            "the other with --classes FILE or --class-order. `lowvit export MODEL --classes FILE` keeps the names."
+            f"Only one of {source} and the model names its classes, so they may be in another order. If they are in "
+            "the same, add --class-order numbers."
         )
     found = [] if one_is_unnamed or tuple(names) == student.classes else match_classes(names, student)
     # A few names may be worded too differently to match, but none may match out of place.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -139,7 +140,8 @@ def open_validation(options: DataOptions, seen: Seen = Seen(), dataset: Any = No
     part, training = next(data.usable(), None), None
     if part:
         images, origin = data.open(part), part.title
-        training = data.open(data.training) if seen.sets and data.training else None
+        with suppress(LowvitError):  # then they are not the model's own, and scoring does not need them
+            training = data.open(data.training) if seen.sets and data.training else None
     else:
         assert data.training
         images, origin = data.open(data.training), f"all of {data.training.title}"

@@ -92,7 +92,8 @@ def _timm_args(content: dict[str, Any], source: str) -> dict[str, Any]:
     args = vars(content["args"]) if isinstance(content.get("args"), argparse.Namespace) else {}
     if not args.keys() >= _OF_TIMM and (path := Path(source).expanduser().with_name("args.yaml")).is_file():
         with files.reading(path, yaml.YAMLError):
-            args = files.typed(path, yaml.safe_load(path.read_bytes()), dict[str, Any])
+            if b"crop_pct" in (text := path.read_bytes()):  # other scripts write a file of this name too
+                args = files.typed(path, yaml.safe_load(text), dict[str, Any])
     return args if args.keys() >= _OF_TIMM else {}
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import timm
 from timm.data import resolve_data_config
 
-from lowvit import files
 from lowvit.checkpoint.foreign import Checkpoint
-from lowvit.errors import LowvitError
+from lowvit.errors import LowvitError, first_line
 from lowvit.models.settings import VIEW, ModelSettings
 
 
@@ -21,7 +20,7 @@ def _said_in(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     said: dict[str, Any] = {}
     if timm.is_model(trained) and (usual := timm.get_pretrained_cfg(trained)):
         config = resolve_data_config(args, usual.to_dict())
-        said = {key: config[key] for key in VIEW if key != "crop_mode"}
+        said = {key: config[key] for key in VIEW}
         said["img_size"] = tuple(config["input_size"][1:]) if args.get("input_size") or args.get("img_size") else None
     kwargs = (args.get("model_kwargs") or {}) | ({"global_pool": args["gp"]} if args.get("gp") else {})
     said["model_kwargs"] = tuple(f"{key}={value!r}" for key, value in kwargs.items())
@@ -38,9 +37,13 @@ def with_timm_args(settings: ModelSettings, checkpoint: Checkpoint, name: str) -
     """The user's own settings win."""
     if not checkpoint.timm_args:
         return settings
-    with files.reading(Path(checkpoint.source), TypeError, AttributeError, AssertionError, RuntimeError):
+    try:
         said = _said_in(checkpoint, name)
         kwargs = said.pop("model_kwargs") + settings.model_kwargs
         given = {key for key in said if getattr(settings, key)}
         given |= {"classes", "class_order"} if settings.classes or settings.class_order else set()
         return replace(settings, model_kwargs=kwargs, **{key: said[key] for key in said.keys() - given})
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise LowvitError(
+            f"timm's arguments for {checkpoint.source} are not valid: {first_line(error)}. Check its args.yaml."
+        ) from error

@@ -8,7 +8,7 @@ from lowvit.errors import LowvitError
 if TYPE_CHECKING:
     from lowvit.api.jobs import evaluate, train
     from lowvit.api.own_loop import Regulariser, param_groups
-    from lowvit.calibration.pipeline import quantize
+    from lowvit.api.quantizing import quantize
     from lowvit.export.exporters import export_onnx, save
     from lowvit.loading import load
     from lowvit.quant.compiling import compile
@@ -38,7 +38,7 @@ _HOMES = {
     "load": "loading",
     "outputs": "quant.running",
     "param_groups": "api.own_loop",
-    "quantize": "calibration.pipeline",
+    "quantize": "api.quantizing",
     "save": "export.exporters",
     "train": "api.jobs",
 }

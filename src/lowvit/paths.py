@@ -6,6 +6,7 @@ from pathlib import Path
 BEST, LAST, FLOAT = "best.safetensors", "last.safetensors", "float.safetensors"
 CONFIG = "config.yaml"
 PACKED = "packed.safetensors"  # suggested for an export
+EXPORT_NAMES = {"onnx": "model.onnx", "qdq": "qdq.onnx", "packed": PACKED, "c": "c"}
 
 
 def is_run(folder: Path) -> bool:

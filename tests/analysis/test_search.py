@@ -8,15 +8,15 @@ import pytest
 import torch
 from families import save_family
 from helpers import cli, images, quantized, same, summary, tiny, weights
+from lowvit.analysis.ladder import narrowest, widenings
+from lowvit.analysis.search.climbing import climb
+from lowvit.calibration.drafts import Drafts
 
 import lowvit
 from lowvit import signals
-from lowvit.analysis.ladder import narrowest, widenings
 from lowvit.analysis.search import searching
-from lowvit.analysis.search.climbing import climb
 from lowvit.analysis.search.goal import Goal, steadied
 from lowvit.analysis.search.record import Candidate, read_record
-from lowvit.calibration.drafts import Drafts
 from lowvit.calibration.pipeline import CalibrationOptions, transformed
 from lowvit.errors import LowvitError
 from lowvit.export.exporters import EXPORTERS

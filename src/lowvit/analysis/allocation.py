@@ -1,19 +1,22 @@
-"""Spend a budget of BitOps or bytes on the quantizers that need it most."""
+"""Spend a budget of BitOps on the quantizers that need it most, or turn one of bytes into ``--bits``."""
 
+import math
 from dataclasses import dataclass
 
 from torch import nn
 
-from lowvit.analysis.ladder import narrowest, widenings
 from lowvit.analysis.sensitivity import operands
 from lowvit.errors import LowvitError
-from lowvit.export.sizes import Sizes, widths_in
+from lowvit.export.sizes import Sizes
 from lowvit.quant.bitops import mixer_bitops
-from lowvit.quant.layers import Weighted, quantized_layers
+from lowvit.quant.entropy import block_weights, mean_bits
+from lowvit.quant.layers import Weighted, quantized_layers, quantized_weights
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, STEP_PER_BIT
+from lowvit.quant.targets import ONNX_WIDTHS
 
 Widths = dict[str, float]  # a mean, where heads have learned different widths
 _WEIGHT = ".weight"
+_TABLE_BYTES = 4096  # of the coder
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,9 @@ class _Product:
 class Allocator:
     def __init__(self, model: nn.Module, harm: dict[str, float], sizes: Sizes) -> None:
         """``harm`` is the KL divergence that each quantizer causes alone, at its present width."""
-        self.harm, self.sizes = harm, sizes
+        self.model, self.harm, self.sizes = model, harm, sizes
         self.present = {name: quantizer.bits().mean().item() for name, (_, quantizer) in operands(model).items()}
+        self.present |= {name + _WEIGHT: mean_bits([layer]) for name, (layer, _) in quantized_weights(model).items()}
         self.products = []
         for name, layer in quantized_layers(model).items():
             if isinstance(layer, Weighted):
@@ -68,24 +72,19 @@ class Allocator:
             widths[name] += 1
             spare -= price
 
-    def for_bytes(self, budget: float) -> Widths:
-        """The same for the weights alone, among the widths that the format stores."""
-        harms = {
-            name: {bits: self._harm_at(name, bits) for bits in widths_in(self.sizes.format)}
-            for name in self.present
-            if name.endswith(_WEIGHT)
-        }
-        widths: Widths = {name: round(bits) for name, bits in self.present.items()}
-        widths |= narrowest(harms)
-        if (least := self.bytes(widths)) > budget:
+    def bits_within(self, budget: float) -> float:
+        """For ``--bits``. The other layers are taken to get 8, and every layer a mixer, so the file errs small."""
+        layers = {name: layer.weight.flatten(1).shape for name, (layer, _) in quantized_weights(self.model).items()}
+        inner = {name: layer.weight.numel() for name, layer in block_weights(self.model).items()}
+        least = ONNX_WIDTHS[0]
+        at_least = self.sizes.of_file({name: least if name in inner else MAX_BITS for name in layers})
+        at_least += sum(8 * columns + 6 * rows for rows, columns in layers.values()) + _TABLE_BYTES
+        if at_least > budget:
             raise LowvitError(
-                f"Even with 2-bit weights everywhere, the {self.sizes.format} file is {least / 1e6:.4g} MB. Raise "
+                f"Even with {least}-bit weights, the {self.sizes.format} file is {at_least / 1e6:.4g} MB. Raise "
                 "--size-budget."
             )
-        for name, bits in widenings(harms, lambda name, bits: self.sizes.of_layer(name.removesuffix(_WEIGHT), bits)):
-            if self.bytes(widths | {name: bits}) <= budget:
-                widths[name] = bits
-        return widths
+        return min(math.floor(100 * (least + 8 * (budget - at_least) / sum(inner.values()))) / 100, MAX_BITS)
 
 
 def overrides(widths: Widths) -> list[str]:

@@ -17,8 +17,7 @@ from lowvit.analysis.run import Run
 from lowvit.analysis.search import frontier
 from lowvit.analysis.search.record import Record
 from lowvit.quant import functional as fn
-from lowvit.quant.convert import EDGE_ROLES
-from lowvit.quant.layers import quantized_weights
+from lowvit.quant.layers import EDGE_ROLES, quantized_weights
 
 STYLE: Any = {
     "text.parse_math": False,  # a run's name is text, whatever it holds
@@ -90,16 +89,18 @@ def trade_off(runs: list[Run]) -> Chart:
 def search_frontier(record: Record) -> Chart:
     points, limit = frontier.points(record), record.goal.limit
     axes = _axes("Size (MB)", frontier.quality_title(record), height=3.3)
-    for index, kind in enumerate(("draft", "refit", "int8", "float")):
+    for index, kind in enumerate(("trial", "int8", "float", "draft", "refit")):
         if own := [point for point in points if point.kind == kind]:
             sizes, values = [p.bytes / 1e6 for p in own], np.array([frontier.quality(record, p.drop.size) for p in own])
             margins = np.array([point.drop.margin for point in own])
-            axes.plot(sizes, values, "o-" if kind == "draft" else "o", color=f"C{index}", ms=4, lw=1, gid=kind)
+            axes.plot(
+                sizes, values, "o-" if kind in ("trial", "draft") else "o", color=f"C{index}", ms=4, lw=1, gid=kind
+            )
             axes.vlines(sizes, values - margins, values + margins, f"C{index}", lw=1)
     chosen = next(point for point in points if point.note == "chosen")
     axes.plot(chosen.bytes / 1e6, frontier.quality(record, chosen.drop.size), "ko", ms=11, mfc="none", gid="chosen")
     axes.axhline(frontier.quality(record, limit), color="#6b6b6b", ls="--", lw=1, gid="limit")
-    # The narrowest drafts lose so much that they would flatten the rest.
+    # The narrowest trials lose so much that they would flatten the rest.
     worst = max(4 * limit, 2 * chosen.drop.size)
     axes.set_ylim(frontier.quality(record, worst), frontier.quality(record, -worst / 20))
     axes.set_xscale("log", base=2)

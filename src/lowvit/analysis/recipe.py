@@ -15,25 +15,29 @@ from lowvit.models.settings import ModelSettings
 from lowvit.quant.convert import Plan, plan_of
 from lowvit.quant.mixing import mixers
 from lowvit.quant.options import SIDE_OPTIONS, QuantOptions
-from lowvit.quant.quantizer import quantizers
+from lowvit.quant.quantizer import Spec, quantizers
 
 _LAYOUT = (*SIDE_OPTIONS["w"], *SIDE_OPTIONS["a"])
 
 
-def _layout(plan: Plan) -> dict[str, Any]:
-    return {name: (p.peak, {op: replace(s, widths=0) for op, s in p.specs.items()}) for name, p in plan.items()}
+def _layout(plan: Plan, is_placed: bool) -> dict[str, Any]:
+    def form(operand: str, spec: Spec) -> Spec:
+        return replace(spec, widths=0, bits=0 if operand == "weight" and is_placed else spec.bits)
+
+    return {name: (p.peak, {op: form(op, spec) for op, spec in p.specs.items()}) for name, p in plan.items()}
 
 
 def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.Module) -> dict[str, Any]:
     """Those of a run's ``stored`` options that shape and calibrate its quantizers, where they are not the default."""
     given = {name: stored[name] for name in ("wbits", "abits", *_LAYOUT)}
-    given["target"] = stored.get("target")  # which version 1 lacks
+    given |= {name: stored.get(name) for name in ("target", "bits")}  # which earlier versions lack
     if any(quantizer.spec.by_token for quantizer in quantizers(model).values()):
         given["input_steps"] = "token"  # auto might choose otherwise at other widths
     quant = QuantOptions(**given, override=tuple(stored["override"]), exclude=tuple(stored["exclude"]))
     image = torch.zeros(1, *card_of(model).preprocessing.shape)
     mixings = {name: mixer.mixing for name, mixer in mixers(model).items()}
-    if _layout(make_plan(copy.deepcopy(float_model), image, quant, mixings)) != _layout(plan_of(model)):
+    again = make_plan(copy.deepcopy(float_model), image, quant, mixings)
+    if _layout(again, bool(quant.bits)) != _layout(plan_of(model), bool(quant.bits)):
         raise LowvitError(
             f"This run kept the quantizers of {stored['model']}, so its own options would not make them again. "
             "Analyze the run that calibrated them, or leave --write-config out."

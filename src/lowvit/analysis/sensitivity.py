@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from lowvit.models.card import card_of
 from lowvit.quant.attention import QAttention
 from lowvit.quant.blocks import blocks_of, within
-from lowvit.quant.convert import EDGE_ROLES
-from lowvit.quant.layers import quantized_layers
+from lowvit.quant.layers import EDGE_ROLES, quantized_layers
 from lowvit.quant.quantizer import Quantizer, set_enabled
 from lowvit.quant.running import Outputs, hooked, outputs
 from lowvit.tasks.task import Task

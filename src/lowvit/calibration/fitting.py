@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowvit.calibration.curvature import has_plain_windows, is_patch_embedding
 from lowvit.calibration.importance import Importance
 from lowvit.calibration.ranges import RangeFit, fit_weight
+from lowvit.calibration.refitting import WeightFit
 from lowvit.calibration.replay import Reached, Replay
-from lowvit.calibration.rounding import WeightFit
 from lowvit.calibration.store import BlockStore
 from lowvit.console import log, track
 from lowvit.devices import return_freed_memory
@@ -20,15 +21,14 @@ from lowvit.quant.quantizer import Quantizer, set_enabled
 from lowvit.quant.running import hooked, outputs
 from lowvit.tasks.task import Task
 
+CALIBRATING = "Calibrating"
 _RANGE_CHUNKS = 16  # that fit the steps while weights are refitted: one or two numbers need no more
 _LEAST_GAIN = 1e-3  # a weaker branch would need huge weights to correct the stream
 
 
 def is_refitted(layer: nn.Module) -> bool:
-    if isinstance(layer, QConv2d):
-        is_patch_embedding = layer.kernel_size == layer.stride != (1, 1)  # which has no errors before it to undo
-        if is_patch_embedding or layer.groups > 1 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
-            return False
+    if isinstance(layer, QConv2d) and (is_patch_embedding(layer) or not has_plain_windows(layer)):
+        return False  # a patch embedding has no errors before it to undo
     return isinstance(layer, Weighted) and layer.weight_quantizer is not None and not layer.weight_quantizer.spec.binary
 
 
@@ -78,7 +78,7 @@ def fit_ranges(model: nn.Module, chunks: list[Tensor], task: Task) -> None:
     set_enabled(model, False)
     importance = Importance(model, chunks, task, dict.fromkeys(activation_readers(model).values(), len(chunks)))
     _fit_weight_ranges(model)
-    progress = track(chunks, "Calibrating", len(chunks), "batches")
+    progress = track(chunks, CALIBRATING, len(chunks), "batches")
 
     def run(index: int) -> None:
         try:
@@ -99,7 +99,7 @@ class _Refitter:
         self.range_chunks = min(len(chunks), _RANGE_CHUNKS)
         watched: dict[nn.Module, int] = dict.fromkeys(activation_readers(model).values(), self.range_chunks)
         whole = [m for m in model.modules() if isinstance(m, nn.Linear) and is_refitted(m)]
-        self.importance = Importance(model, chunks, task, watched | dict.fromkeys(whole, len(chunks)))
+        self.importance = Importance(model, chunks, task, watched, whole)
         self.ours, self.theirs = (Replay(each, structure.parts, chunks) for each in (model, reference))
 
     def _stream_before(self, layer: str, part: str) -> tuple[str, float] | None:
@@ -156,7 +156,7 @@ class _Refitter:
             importance = None if isinstance(layer, QConv2d) else self.importance.tempered(layer, index, x)
             fit.add(x, wanted, importance, len(chunk))
         return_freed_memory()
-        fit.fit()
+        fit.fit(self.importance.take_feedback(layer))
 
     def next_part(self) -> None:
         return_freed_memory()
@@ -197,7 +197,7 @@ def fit_to_float(
         log.warning("Continuing a calibration that had finished %d of %d blocks.", done, len(structure.blocks))
     if refitter is None:
         return
-    for part in track(structure.parts, "Calibrating", len(structure.parts), "parts"):
+    for part in track(structure.parts, CALIBRATING, len(structure.parts), "parts"):
         refitter.next_part()
         if part.name not in finished:
             refitter.fit_part()

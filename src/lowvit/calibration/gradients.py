@@ -1,6 +1,6 @@
 """Gradients of a model's outputs along random directions. Their squares tell what an error costs, with no labels."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,11 @@ def softened(squares: Tensor) -> Tensor:
     return 1 / (1 + squares / (_MOST_WEIGHT * squares[squares > 0].nanmedian().nan_to_num(1.0)).clamp_min(1e-30))
 
 
+def first_held_out(chunks: int) -> int:
+    """The last quarter of the chunks judge what was gathered from the others."""
+    return max(chunks * 3 // 4, 1)
+
+
 def backpropagate(
     model: nn.Module,
     chunk: Tensor,
@@ -26,8 +31,12 @@ def backpropagate(
     generator: torch.Generator,
     at_outputs: Mapping[nn.Module, Receiver],
     at_inputs: Mapping[nn.Module, Receiver] | None = None,
-) -> None:
-    """Hand each receiver its module, the tensor of its first use, and that tensor's gradient, as soon as it comes."""
+    of: Sequence[Tensor] = (),
+) -> Sequence[Tensor]:
+    """Hand each receiver its module, the tensor of its first use, and that tensor's gradient, as soon as it comes.
+
+    Returns the gradients ``of`` some parameters.
+    """
 
     def watcher(receivers: Mapping[nn.Module, Receiver]) -> Callable:
         waiting = set(receivers)
@@ -43,20 +52,22 @@ def backpropagate(
 
     before, after = hooked(at_inputs or {}, watcher(at_inputs or {})), hooked(at_outputs, after=watcher(at_outputs))
     with torch.enable_grad(), frozen(list(model.parameters())), before, after:
-        found = outputs(model, chunk.clone().requires_grad_().clone())
-    directions = task.directions({name: tensor.detach() for name, tensor in found.items()}, generator)
-    if names := [name for name in directions if found[name].requires_grad]:
-        torch.autograd.backward([found[name] for name in names], [directions[name] for name in names])
+        sources = [tensor.requires_grad_() for tensor in (chunk.clone(), *of)]
+        found = outputs(model, sources[0].clone())
+        directions = task.directions({name: tensor.detach() for name, tensor in found.items()}, generator)
+        names = [name for name in directions if found[name].requires_grad]
+        ends, along = [found[name] for name in names], [directions[name] for name in names]
+        return torch.autograd.grad(ends, sources, along, materialize_grads=True)[1:]
 
 
 @contextmanager
 def frozen(parameters: Collection[nn.Parameter]) -> Iterator[None]:
     """Spare a forward pass from keeping what only the gradients of ``parameters`` need."""
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trained:
+    trained = [parameter.requires_grad for parameter in parameters]
+    for parameter in parameters:
         parameter.requires_grad_(False)
     try:
         yield
     finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
+        for parameter, is_trained in zip(parameters, trained, strict=True):
+            parameter.requires_grad_(is_trained)

@@ -1,5 +1,6 @@
 """How much each activation matters to the model's outputs, from its gradients. Needs no labels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -7,11 +8,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.gradients import backpropagate
+from lowvit.calibration.covariance import Covariance
+from lowvit.calibration.gradients import backpropagate, first_held_out
+from lowvit.calibration.rounding import Feedback
 from lowvit.console import track
 from lowvit.devices import return_freed_memory
 from lowvit.tasks.task import Task
 
+WEIGHING_ACTIVATIONS = "Weighing activations"
 _HALF_WEIGHT = 8  # times the median
 
 
@@ -39,13 +43,24 @@ def _normalise(squares: Tensor) -> None:
 class Importance:
     """Of the outputs of some modules, on their first use in a forward pass. Each factor averages 1."""
 
-    def __init__(self, model: nn.Module, chunks: list[Tensor], task: Task, watched: dict[nn.Module, int]) -> None:
-        """``watched`` gives the number of chunks to measure each module on."""
+    def __init__(
+        self,
+        model: nn.Module,
+        chunks: list[Tensor],
+        task: Task,
+        watched: dict[nn.Module, int],
+        whole: Iterable[nn.Linear] = (),
+    ) -> None:
+        """``watched`` gives the number of chunks to measure each module on. ``whole`` layers are measured on all."""
+        self._gradients: dict[nn.Module, Covariance] = {m: Covariance(m.weight, m.out_features) for m in whole}
+        watched = watched | dict.fromkeys(self._gradients, len(chunks))
         self._starts = [0, *accumulate(map(len, chunks))]
         self._factors: dict[nn.Module, _Factors] = {}
         generator = torch.Generator().manual_seed(0)
         needed = chunks[: max(watched.values(), default=0)]
-        for index, chunk in enumerate(track(needed, "Weighing activations", len(needed), "batches")):
+        for index, chunk in enumerate(track(needed, WEIGHING_ACTIVATIONS, len(needed), "batches")):
+            for gradients in self._gradients.values() if index == first_held_out(len(chunks)) else ():
+                gradients.hold_out()
             receivers = {m: partial(self._add, index, count) for m, count in watched.items() if index < count}
             backpropagate(model, chunk, task, generator, receivers)
             return_freed_memory()
@@ -62,6 +77,12 @@ class Importance:
         squares = grad.square()
         self._rows(module, index).copy_(squares.mean(1).view(images, -1))
         self._factors[module].channels += squares.sum(0)
+        if module in self._gradients:
+            self._gradients[module].add_gradients(grad)
+
+    def take_feedback(self, layer: nn.Module) -> Feedback | None:
+        """How the rows of one of the ``whole`` layers should pass their rounding errors on."""
+        return self._gradients.pop(layer).feedback(1, own_steps=False) if layer in self._gradients else None
 
     def _rows(self, module: nn.Module, index: int) -> Tensor:
         return self._factors[module].tokens[self._starts[index] : self._starts[index + 1]]

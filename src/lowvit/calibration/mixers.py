@@ -16,6 +16,8 @@ from lowvit.calibration.statistics import Channels, Statistics, best_factors
 from lowvit.models.structure.deriving import Structure
 from lowvit.quant.convert import Plan
 from lowvit.quant.mixing import Mixing
+from lowvit.quant.quantizer import MAX_BITS
+from lowvit.quant.running import hooked, outputs
 
 _WIDE = 384  # outputs. In a model with narrower layers, such as Swin, mixers cost more time and gain nothing.
 _BLOCKS = {64: 768, 32: _WIDE, 16: 0}  # each with the outputs from which it costs under a tenth of a model's time
@@ -57,6 +59,34 @@ def layers_to_mix(model: nn.Module, structure: Structure, plan: Plan, is_rotated
         inner -= {attention.projection for attention in structure.attentions.values() if attention.v}
         inner -= {name for s in structure.streams if not s.obstacle for norm in s.norms for name in norm.readers}
     return [name for name, layer in untied(model, plan).items() if name in inner and isinstance(layer, nn.Linear)]
+
+
+def edge_layers(model: nn.Module, plan: Plan) -> list[str]:
+    """The classifier, and the layers that change the basis. Near int8's quality, their inputs' errors count."""
+    layers = (name for name, layer in untied(model, plan).items() if isinstance(layer, nn.Linear))
+    return [name for name in layers if plan[name].role in ("basis", "classifier") and "input" in plan[name].specs]
+
+
+def pixel_mixers(model: nn.Module, plan: Plan, images: Tensor) -> dict[str, Chosen]:
+    """For a patch embedding: undo the normalisation, so that its 8-bit codes are the pixels, with no error."""
+    stems = {
+        layer: name
+        for name, layer in untied(model, plan).items()
+        if isinstance(layer, nn.Conv2d) and layer.padding in ("valid", (0, 0)) and layer.groups == 1
+    }
+    chosen = {}
+
+    def see(layer: Any, args: tuple[Tensor, ...]) -> None:
+        spec = plan[stems[layer]].specs.get("input")
+        if spec and spec.bits == MAX_BITS and layer.bias is not None and args[0].equal(images[:1]):
+            low, high = images.amin((0, 2, 3)), images.amax((0, 2, 3))
+            if (spans := high - low).all():
+                scale = spans.mean() / spans
+                chosen[stems[layer]] = Chosen(1, scale, -low * scale - spans.mean() * 128 / 255)
+
+    with hooked(stems, before=see):
+        outputs(model, images[:1].clone())
+    return chosen
 
 
 def _choose(layer: Any, channels: Channels, generator: torch.Generator) -> Chosen:

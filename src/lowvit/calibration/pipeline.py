@@ -1,20 +1,22 @@
-"""Calibration from start to end, and the public ``quantize``."""
+"""Calibration from start to end."""
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lowvit import devices
 from lowvit.calibration.confidence import restore_confidence
-from lowvit.calibration.fitting import fit_ranges, fit_to_float
+from lowvit.calibration.fewest_bits import best_of, next_bits
+from lowvit.calibration.fitting import fit_ranges, fit_to_float, is_refitted
 from lowvit.calibration.head_rotation import rotate_attentions
-from lowvit.calibration.mixers import Chosen, choose_mixers, is_wide, layers_to_mix
-from lowvit.calibration.planning import plan_for, unfuse
+from lowvit.calibration.mixers import Chosen, choose_mixers, edge_layers, is_wide, layers_to_mix, pixel_mixers
+from lowvit.calibration.placing import Placer, StepPlacer, WidthPlacer
+from lowvit.calibration.planning import is_placed, plan_for, unfuse
 from lowvit.calibration.ranges import has_outlier_tokens
 from lowvit.calibration.scaling import even_out_channels
 from lowvit.calibration.statistics import Statistics, gather
@@ -24,25 +26,25 @@ from lowvit.calibration.transforms import Trials
 from lowvit.calibration.tuning import tune
 from lowvit.calibration.views import hold_out
 from lowvit.console import log
-from lowvit.errors import LowvitError, check_range, some, suggestion
-from lowvit.models.card import remember_input_size
+from lowvit.errors import LowvitError, check_range, some
 from lowvit.models.structure.deriving import Structure, structure_of
 from lowvit.quant.attention import QAttention, use_sdpa
 from lowvit.quant.bases import rotations_of
 from lowvit.quant.convert import Plan, apply_plan, coverage
 from lowvit.quant.edits import apply_edits, edits_of
-from lowvit.quant.finite import check_finite
 from lowvit.quant.float_basis import keep_float_basis, rotated
+from lowvit.quant.layers import quantized_weights
 from lowvit.quant.mixing import Mixer
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Quantizer
 from lowvit.quant.running import evaluating, outputs
-from lowvit.quant.targets import Target
 from lowvit.tasks.table import task_for
 from lowvit.tasks.task import Task
 
-Model = TypeVar("Model", bound=nn.Module)
 Effort = Literal["ranges", "quick", "thorough"]
+Judge = Callable[[nn.Module], float]  # the share of the allowed error that a model uses
+FEWEST_TO_CHOOSE = 8  # images, among which some judge the bits
+_TRIALS = "trials.state"
 _LOW = 6  # bits
 
 
@@ -52,7 +54,8 @@ class CalibrationOptions:
     """ranges only fits steps; quick also refits each layer to the float model; thorough then trains the weights and
     steps toward its final features. Default: ranges for a classifier at 7 bits or more, otherwise quick."""
     calib_images: int | None = None
-    """Training images to calibrate on. Default at 224 pixels: 32 for ranges, otherwise 256. Up to 1024 smaller ones."""
+    """Training images to calibrate on. Default at 224 pixels: 32 for ranges, 192 with --bits, otherwise 256. Up to
+    1024 smaller ones."""
     calib_steps: int = 100
     """Optimizer steps of thorough calibration, for each block that the model has."""
     rotate: bool = True
@@ -68,13 +71,17 @@ class CalibrationOptions:
         if self.calib != "thorough" and self.calib_steps != CalibrationOptions.calib_steps:
             raise LowvitError("--calib-steps does nothing without --calib thorough.")
 
+    def check_suits(self, quant: QuantOptions) -> None:
+        if quant.bits and self.calib == "ranges":
+            raise LowvitError("--bits rounds the weights, which --calib ranges leaves alone. Give only one of them.")
+
     def effort(self, quant: QuantOptions, task: Task) -> Effort:
-        wide = min(quant.wbits or 8, quant.abits or 8) >= 7 and not quant.override
+        wide = min(quant.wbits or 8, quant.abits or 8) >= 7 and not (quant.override or quant.bits)
         # Small errors seldom change a top class, but they do move a box.
         return self.calib or ("ranges" if wide and task.reads_labels else "quick")
 
     def images(self, quant: QuantOptions, task: Task, pixels: int) -> int:
-        at_224 = 32 if self.effort(quant, task) == "ranges" else 256
+        at_224 = 32 if self.effort(quant, task) == "ranges" else 192 if quant.bits else 256
         return self.calib_images or min(max(at_224 * 224**2 // pixels, 16), 1024)
 
 
@@ -99,22 +106,9 @@ def _mixed_layers(
     if options.mix is not None:
         return layers if options.mix else []
     # Learned widths keep to a budget of BitOps, of which mixers would take a large part.
-    pays = (
-        options.rotate and quant.abits and min(quant.wbits or 8, quant.abits) <= _LOW and quant.learn_widths == "none"
-    )
+    is_low = quant.abits and (quant.bits or min(quant.wbits or 8, quant.abits) <= _LOW)
+    pays = options.rotate and is_low and quant.learn_widths == "none"
     return layers if pays and all(is_wide(model.get_submodule(name)) for name in layers) else []
-
-
-def _transform(
-    trials: Trials, structure: Structure, chunks: list[Tensor], task: Task, mixed: list[str], rotate: bool, seed: int
-) -> tuple[dict[str, Chosen], bool]:
-    """Fold rotations into the model of ``trials``. Returns the mixers, and whether any stream is rotated."""
-    is_rotated = rotate and rotate_streams(trials, structure, _first(chunks, 32), seed)
-    found = gather(trials.model, structure, _first(chunks, 64), task, mixed) if rotate or mixed else Statistics()
-    if rotate:
-        rotate_attentions(trials, structure, found, seed)
-    trials.report()
-    return choose_mixers(trials.model, found, seed), is_rotated
 
 
 @devices.true_float32()
@@ -141,10 +135,10 @@ class Transformed:
     mixers: dict[str, Chosen]
     centres_values: bool
 
-    def convert(self, model: nn.Module, override: Iterable[str] = ()) -> None:
+    def convert(self, model: nn.Module) -> None:
         """Give the float ``model`` that this was made from these weights, and quantizers that are not yet fitted."""
-        quant = replace(self.quant, override=(*self.quant.override, *override))
         mixings = {name: chosen.mixing for name, chosen in self.mixers.items()}
+        quant = self.quant
         plan = plan_for(self.reference, self.structure, quant, mixings=mixings, centres_values=self.centres_values)
         use_sdpa(model)
         apply_edits(model, edits_of(self.reference))
@@ -168,6 +162,14 @@ class Transformed:
         fit_to_float(model, self.reference, self.structure, chunks, self.task, store)
         restore_confidence(model, self.reference, in_chunks(held_out), self.task)
 
+    def placer(self, model: nn.Module, images: Tensor, store: BlockStore | None) -> Placer:
+        """Of a converted model in evaluation mode."""
+        placed = {name for name in quantized_weights(model) if is_placed(name, self.quant)}
+        chunks = in_chunks(images)
+        chunks = chunks if len(chunks) >= 4 else [chunk for chunk in images.tensor_split(4) if len(chunk)]
+        given = model, placed, self.structure, chunks, self.task, store
+        return WidthPlacer(widths, *given) if (widths := self.quant.whole_widths) else StepPlacer(*given)
+
 
 @devices.true_float32()
 @rotated()
@@ -188,23 +190,67 @@ def transformed(
     plan = plan_for(trials.model, structure, quant, may_gain_bases=options.rotate and not keeps_basis, tells_idle=True)
     mixed = _mixed_layers(trials.model, structure, plan, quant, options)
     mixes_low_bits = bool(mixed) and (quant.abits or 8) <= _LOW
-    if quant.input_steps == "auto" and quant.abits and not quant.target:
-        if mixes_low_bits:
+    if quant.input_steps == "auto" and quant.abits and not quant.is_static:
+        if mixes_low_bits or (quant.bits and not quant.target):
             quant = replace(quant, input_steps="token")
         elif has_outlier_tokens(trials.model, torch.cat(chunks[:2])[:8], plan):
             log.warning("A few tokens are far larger than the rest, so some inputs get a step for each token.")
             quant = replace(quant, input_steps="token")
-    mixers, is_rotated = _transform(trials, structure, chunks, task, mixed, options.rotate and not keeps_basis, seed)
+    rotates = options.rotate and not keeps_basis
+    is_rotated = rotates and rotate_streams(trials, structure, _first(chunks, 16 if quant.bits else 32), seed)
+    mixers = {}
+    if quant.bits and options.mix is not False and quant.target != "qonnx":
+        edges = plan_for(trials.model, structure_of(trials.model, images), quant)
+        mixed, mixers = mixed + edge_layers(trials.model, edges), pixel_mixers(trials.model, edges, images)
+    measured = _first(chunks, 32 if quant.bits else 64)  # its rounding makes up for what a transform misses
+    found = gather(trials.model, structure, measured, task, mixed) if rotates or mixed else Statistics()
+    if rotates:
+        rotate_attentions(trials, structure, found, seed)
+    trials.report()
+    mixers |= choose_mixers(trials.model, found, seed)
     is_rotated |= keeps_basis and any(not stream.obstacle for stream in structure.streams)
     if options.rotate and not is_rotated and options.mix is not False:
         mixers = even_out_channels(trials.model, plan, _first(chunks, 32)) | mixers
     return Transformed(trials.model, structure_of(trials.model, images), task, quant, mixers, mixes_low_bits)
 
 
-def tell_coverage(model: nn.Module, structure: Structure) -> None:
-    log.warning("%s", coverage(model))
-    if constants := [product.module for product in structure.products if product.kind == "constant"]:
-        log.warning("Left in float, because they do not depend on the images: %s.", some(constants, 2))
+def rough(model: nn.Module, images: Tensor, quant: QuantOptions) -> nn.Module:
+    """A copy with the same operators as the calibrated model will have, made in a moment."""
+    quant = replace(quant, input_steps="tensor")
+    start = transformed(model, images[:1], quant, CalibrationOptions(rotate=False, mix=False))
+    start.convert(model := copy.deepcopy(model).eval())
+    return model
+
+
+def _fewest_bits(placer: Placer, judge: Judge, store: BlockStore | None) -> tuple[float, nn.Module]:
+    trials, kept = (store and store.read(_TRIALS)) or {}, {}
+    shares: dict[float, float] = {float(bits): share for bits, share in trials.items()}
+    while (bits := next_bits(shares, placer.forecast)) is not None:
+        kept[bits] = placer.at(bits)
+        shares[bits] = judge(kept[bits])
+        log.warning("At %g bits, the error is %.0f%% of what is allowed.", bits, 100 * shares[bits])
+        kept = {bits: model for bits, model in kept.items() if bits == best_of(shares)}
+        devices.return_freed_memory()
+        if store:
+            store.write(_TRIALS, {str(bits): share for bits, share in shares.items()})
+    bits = best_of(shares)
+    return bits, kept[bits] if kept else placer.at(bits)
+
+
+def _adopt(model: nn.Module, placed: nn.Module, but_refitted: bool) -> None:
+    """Give ``model`` all that its copy was given. Layers that are about to be refitted take only their steps."""
+    state, sources = placed.state_dict(), quantized_weights(placed)
+    for name, (layer, own) in quantized_weights(model).items():
+        theirs, quantizer = sources[name]
+        layer.plan, own.spec, own.is_placed = theirs.plan, quantizer.spec, quantizer.is_placed
+        if but_refitted and is_refitted(layer):
+            state |= dict(layer.named_parameters(name, recurse=False))
+    model.load_state_dict(state)
+
+
+class Calibration(NamedTuple):
+    reference: nn.Module  # a float copy in the same basis
+    bits: float | None  # that were placed
 
 
 @devices.true_float32()
@@ -218,121 +264,31 @@ def calibrate(
     seed: int = 0,
     store: BlockStore | None = None,
     keeps_basis: bool = False,
-) -> nn.Module:
-    """Convert and calibrate the float ``model`` in place. Returns a float copy in the same basis.
+    judge: Judge | None = None,
+) -> Calibration:
+    """Convert and calibrate the float ``model`` in place. With a ``judge``, it gets the fewest bits that pass.
 
     ``keeps_basis`` is for a model that has been through this before, and must stay comparable to that float copy.
     """
-    start = transformed(model, images, quant, options, seed, keeps_basis)
+    start, bits = transformed(model, images, quant, options, seed, keeps_basis), quant.bits
     start.convert(model)
+    # Refitting makes up for narrow activations. With wide ones, it has little to undo.
+    refits = (quant.abits or 8) <= _LOW if bits else options.effort(quant, start.task) != "ranges"
     with evaluating(model):
-        if options.effort(quant, start.task) == "ranges":
+        if bits:
+            placer = start.placer(model, images, store)
+            bits, placed = _fewest_bits(placer, judge, store) if judge else (bits, placer.at(bits))
+            _adopt(model, placed, but_refitted=refits)
+            del placer, placed
+        elif not refits:
             fit_ranges(model, in_chunks(images), start.task)
-        else:
+        if refits:
             start.refit(model, images, seed, store, will_train=options.calib == "thorough")
         if options.calib == "thorough":
             train_weights(model, start.reference, images, options.calib_steps, seed, store)
     devices.return_freed_memory()
-    tell_coverage(model, start.structure)
+    log.warning("%s", coverage(model))
+    if constants := [product.module for product in start.structure.products if product.kind == "constant"]:
+        log.warning("Left in float, because they do not depend on the images: %s.", some(constants, 2))
     keep_float_basis(model)
-    return keep_float_basis(start.reference)
-
-
-def _check_convertible(model: nn.Module) -> None:
-    parameters = dict(model.named_parameters())
-    if not parameters:
-        raise LowvitError("The model has no parameters, so there is nothing to quantize.")
-    if other := {name: p.dtype for name, p in parameters.items() if p.is_floating_point() and p.dtype != torch.float32}:
-        raise LowvitError(f"The model holds {some(set(other.values()))} in {some(other, 2)}. Call model.float() first.")
-    if any(parameter.is_inference() for parameter in parameters.values()):
-        raise LowvitError("The model was built in inference mode, and calibration needs gradients. Build it outside.")
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
-    computed = [
-        f"{name}.{kind}".lstrip(".")
-        for name, layer in layers.items()
-        for kind in ("weight", "bias")
-        if not isinstance(getattr(layer, kind), nn.Parameter | None)
-    ]
-    if computed:
-        raise LowvitError(
-            f"{some(computed, 2)} is computed from other tensors, as by pruning or weight_norm. Make it a parameter "
-            "first, with torch.nn.utils.prune.remove, remove_weight_norm or parametrize.remove_parametrizations."
-        )
-    check_finite(model, "the model")
-
-
-def _gather(
-    model: nn.Module, batches: Iterable[Any] | Tensor, quant: QuantOptions, options: CalibrationOptions
-) -> Tensor:
-    taken: list[Tensor] = []
-    for batch in [batches] if isinstance(batches, Tensor) else batches:
-        if isinstance(batch, Mapping):
-            batch = batch.get("pixel_values")
-        elif isinstance(batch, tuple | list):
-            batch = batch[0]
-        if not (isinstance(batch, Tensor) and batch.is_floating_point() and batch.ndim > 2):
-            raise LowvitError("Calibration batches must be float tensors as the model takes them, or (images, labels).")
-        taken.append(batch.detach())
-        if len(taken) == 1:
-            with torch.no_grad(), evaluating(model):
-                task = task_for(model, outputs(model, batch[:1].to(next(model.parameters()), copy=True)))
-            wanted = options.images(quant, task, batch[0, 0].numel())
-        if sum(map(len, taken)) >= wanted:
-            break
-    if not taken:
-        raise LowvitError("The calibration data is empty. Pass a few batches of training images.")
-    return torch.cat(taken)[:wanted].float()
-
-
-@torch.inference_mode(False)
-def quantize(
-    model: Model,
-    wbits: int | None = None,
-    abits: int | None = None,
-    *,
-    calibration: Iterable[Any] | Tensor,
-    calib: Effort | None = None,
-    calib_images: int | None = None,
-    override: str | Iterable[str] = (),
-    exclude: str | Iterable[str] = (),
-    target: Target | None = None,
-    rotate: bool = True,
-    mix: bool | None = None,
-    **options: Any,
-) -> Model:
-    """Quantize ``model`` in place, calibrate it, and return it. Do this before building an optimizer or DDP.
-
-    ``calibration`` yields normalised training images: tensors, ``(images, labels)`` pairs, or mappings with
-    ``pixel_values``.
-
-    ``calib`` is ranges, quick or thorough, on ``calib_images`` of them. ``override`` gives matching layers other
-    widths, as in ``"blocks.0.*=w8a8"``, and ``exclude`` leaves them in float. ``target`` keeps to what the export
-    format qdq or qonnx can hold. ``rotate`` spreads outliers, which changes what hooks inside a block see. ``mix``
-    adds small transforms at run time. ``options`` are the other quantizer and calibration flags of ``lowvit train``.
-    """
-    options |= {"calib": calib, "calib_images": calib_images, "target": target, "rotate": rotate, "mix": mix}
-    for key, patterns in ("override", override), ("exclude", exclude):
-        options[key] = (patterns,) if isinstance(patterns, str) else tuple(patterns)
-    known = [{field.name for field in fields(kind)} for kind in (QuantOptions, CalibrationOptions)]
-    for key in options.keys() - known[0] - known[1]:
-        raise LowvitError(f"quantize has no option {key!r}.{suggestion(key, known[0] | known[1])}")
-    quant = QuantOptions(wbits, abits, **{key: options[key] for key in options.keys() & known[0]})
-    effort = CalibrationOptions(**{key: options[key] for key in options.keys() & known[1]})
-    if not quant.active:
-        raise LowvitError("quantize needs wbits, abits or both.")
-    for message in quant.without_effect().values():
-        log.warning("%s", message)
-    _check_convertible(model)
-    images, device = _gather(model, calibration, quant, effort), next(model.parameters()).device
-    if device.type == "mps":
-        log.warning("Calibrating on the CPU, because Apple's GPUs have no float64.")
-        model.cpu()
-    try:
-        images = images.to(next(model.parameters()).device)
-        with torch.autocast(images.device.type, enabled=False):
-            calibrate(model, images, quant, effort)
-        remember_input_size(model, images)
-    finally:
-        if device.type == "mps":
-            model.to(device)
-    return model
+    return Calibration(keep_float_basis(start.reference), bits)

@@ -21,6 +21,18 @@ from lowvit.quant.quantizer import MAX_BITS, Spec
 from lowvit.quant.targets import RIGHT_OPERANDS, exceeds_int8, misfits
 
 
+def _matches(operand: str, pattern: str) -> bool:
+    """Whether ``pattern`` names it, or a module that holds it."""
+    path = operand.split(".")
+    return any(fnmatchcase(".".join(path[:depth]), pattern) for depth in range(1, len(path) + 1))
+
+
+def is_placed(layer: str, options: QuantOptions) -> bool:
+    """Whether ``--bits`` decides the size of its weight, and no override."""
+    overridden = any("w" in bits and _matches(f"{layer}.weight", pattern) for pattern, bits in options.overrides())
+    return bool(options.bits) and not overridden
+
+
 class _Planner:
     def __init__(self, options: QuantOptions) -> None:
         self.options = options
@@ -30,13 +42,11 @@ class _Planner:
 
     def bits(self, layer: str, operand: str, in_block: bool = True, alias: str = "") -> int | None:
         side = "w" if operand == "weight" else "a"
-        bits = self.options.wbits if side == "w" else self.options.abits
+        bits = self.options.width(side)
         if bits and not in_block:  # small and sensitive
             bits = MAX_BITS
-        path = f"{layer}.{operand}".split(".")
-        names = [".".join(path[:depth]) for depth in range(1, len(path) + 1)] + [alias] * bool(alias)
         for pattern, widths in self.overrides:
-            if any(fnmatchcase(name, pattern) for name in names):
+            if _matches(f"{layer}.{operand}", pattern) or (alias and fnmatchcase(alias, pattern)):
                 self.unused.discard(pattern)
                 self.idle -= {pattern} if side in widths else set()
                 bits = widths.get(side, bits)
@@ -58,7 +68,7 @@ class _Planner:
 
     def activation(self, bits: int, operand: str, product: Product, heads: int = 1, padded: bool = False) -> Spec:
         options = self.options
-        widest = "inputs" if options.target else "all"
+        widest = "inputs" if options.is_static else "all"
         offsets = options.offsets if options.offsets != "auto" else "gelu" if bits >= 4 else widest
         one_sided = operand == "softmax" or product.follows in ("relu", "activation")
         if operand == "softmax" or padded:  # zero must stay exact for masked keys and for padding
@@ -91,7 +101,7 @@ class _Planner:
     def _by_token(self, product: Product) -> bool:
         """Without a norm before it, a layer's tokens differ widely in size."""
         if product.role == "basis":
-            return product.follows != "norm" and not self.options.target
+            return product.follows != "norm" and not self.options.is_static
         uneven = product.role == "projection" or (product.role == "mlp" and product.follows in ("relu", "activation"))
         return uneven and self.options.input_steps == "token"
 
@@ -111,7 +121,8 @@ class _Planner:
             specs["input"] = spec
         if bits := self.bits(product.module, "weight", product.in_block):
             groups = {"row": rows, "head": parts * heads, "tensor": parts}[self.options.weight_steps]
-            specs["weight"] = Spec(bits, groups=groups, widths=self.widths(bits, product, parts, heads))
+            coded = is_placed(product.module, self.options) and not self.options.whole_widths
+            specs["weight"] = Spec(bits, groups=groups, widths=self.widths(bits, product, parts, heads), coded=coded)
         values = product.macs // layer.get_parameter("weight")[:, 0].numel() * math.prod(getattr(layer, "stride", ()))
         return LayerPlan(product.role, product.macs, specs, parts, mixing=mixing, mixed_values=values if mixing else 0)
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lowvit.errors import LowvitError
 from lowvit.quant import functional as fn
 from lowvit.quant.convert import Plan
-from lowvit.quant.quantizer import Quantizer, WeightQuantizer
+from lowvit.quant.quantizer import MAX_BITS, Quantizer, WeightQuantizer
 from lowvit.quant.running import evaluating, hooked, outputs
 
 _BINS = 4096
@@ -40,7 +40,7 @@ def has_outlier_tokens(model: nn.Module, images: Tensor, plan: Plan) -> bool:
 
 @torch.no_grad()
 def fit_weight(quantizer: WeightQuantizer, weight: Tensor) -> None:
-    if quantizer.spec.binary:
+    if quantizer.spec.binary or quantizer.is_placed:
         return
     lo, hi = _bounds(quantizer)
     groups = weight.reshape(quantizer.spec.groups, -1)
@@ -120,9 +120,16 @@ class RangeFit:
         self.quantizer, self._sample = quantizer, _SAMPLE // chunks
         self._seen: list[tuple[Tensor, Tensor]] = []  # values and weights: a histogram a group, or drawn tokens
 
+    @property
+    def _keeps_whole_range(self) -> bool:
+        """With so many codes for one token, clipping gains nothing."""
+        return self.quantizer.spec.by_token and self.quantizer.spec.bits == MAX_BITS
+
     @torch.no_grad()
     def add(self, x: Tensor, importance: Tensor) -> None:
         """``importance`` weighs each element's error."""
+        if self._keeps_whole_range:
+            return
         if self.quantizer.spec.by_token:
             self._seen.append(_draw_tokens(x, importance, self._sample))
             return
@@ -136,7 +143,9 @@ class RangeFit:
     @torch.no_grad()
     def fit(self) -> None:
         spec, (lo, hi) = self.quantizer.spec, _bounds(self.quantizer)
-        if spec.by_token:
+        if self._keeps_whole_range:
+            self.quantizer.assign(torch.tensor(1 / (hi - lo if spec.offset else hi)), torch.ones(()))
+        elif spec.by_token:
             tokens, weights = map(torch.cat, zip(*self._seen, strict=True))
             self.quantizer.assign(*_search_by_token(tokens, weights, lo, hi, spec.offset))
         else:

@@ -10,6 +10,7 @@ from lowvit.console import track
 from lowvit.models.structure.deriving import Structure
 from lowvit.tasks.task import Task
 
+MEASURING = "Measuring channels"
 _DAMPING = 0.1
 
 
@@ -83,6 +84,6 @@ def gather(model: nn.Module, structure: Structure, chunks: list[Tensor], task: T
     at_inputs = {model.get_submodule(name): each.add for name, each in (found.inputs | found.head_inputs).items()}
     at_outputs = {model.get_submodule(name): each.add for name, each in found.head_outputs.items()}
     generator = torch.Generator().manual_seed(1)
-    for chunk in track(chunks, "Measuring channels", len(chunks), "batches"):
+    for chunk in track(chunks, MEASURING, len(chunks), "batches"):
         backpropagate(model, chunk, task, generator, at_outputs, at_inputs)
     return found

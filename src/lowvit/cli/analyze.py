@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import torch
 import yaml
-from torch import nn
 
 from lowvit import devices, files, seals
 from lowvit.analysis.allocation import Allocator, overrides
@@ -28,7 +27,7 @@ from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Task
 from lowvit.training.state import RunState
 
-_CONFIG = seals.Kind("a config from lowvit analyze", rb"\A# \S+ G BitOps, \S+ MB")
+_CONFIG = seals.Kind("a config from lowvit analyze", rb"\A# \S+ (G BitOps|bits a weight), \S+ MB")
 _WORST = 5
 
 
@@ -86,16 +85,27 @@ def _print(result: dict[str, Any], task: Task) -> None:
 
 
 @torch.no_grad()
-def _allocate(model: nn.Module, harm: dict[str, float], sizes: Sizes, options: AnalyzeOptions) -> tuple[list[str], str]:
-    """Overrides that keep to the budget, and their cost in words."""
-    allocator = Allocator(model, harm, sizes)
-    if options.size_budget:
-        widths = allocator.for_bytes(options.size_budget * 1e6)
-    else:
+def _allocate(allocator: Allocator, kept: dict[str, Any], options: AnalyzeOptions) -> tuple[dict[str, Any], str]:
+    """The options in ``kept`` with widths that keep to the budget, and their cost in words."""
+    model, kept = allocator.model, dict(kept)
+    if not options.size_budget:
         widths = allocator.for_bitops(1e9 * (options.bitops_budget or 0) or bitops(model).item())
-    # The first override keeps in float whatever the run left in float.
-    cost = f"{allocator.bitops(widths) / 1e9:.4g} G BitOps, {allocator.bytes(widths) / 1e6:.3g} MB as {options.format}"
-    return ["*=w32a32", *overrides(widths)], cost
+        if bits := kept.pop("bits", None):
+            kept = {key: value for key, value in kept.items() if value != "onnx"} | {"wbits": round(bits)}
+        cost = f"{allocator.bitops(widths) / 1e9:.4g} G BitOps, {allocator.bytes(widths) / 1e6:.3g} MB"
+        # The first override keeps in float whatever the run left in float.
+        return kept | {"override": ["*=w32a32", *overrides(widths)]}, f"{cost} as {options.format}"
+    if options.format == "onnx" and kept.setdefault("target", "onnx") != "onnx":
+        raise LowvitError(f"The run is for --target {kept['target']}. Give --format packed or c, for its size.")
+    if kept.get("calib") == "ranges":
+        del kept["calib"]
+    kept.pop("wbits", None)
+    widths = {name: round(bits) for name, bits in allocator.present.items() if not name.endswith(".weight")}
+    weighted = (name for name, layer in plan_of(model).items() if layer.role != "attention")
+    floats = [f"{name}.weight=w32" for name in weighted if f"{name}.weight" not in allocator.present]
+    kept |= {"bits": allocator.bits_within(options.size_budget * 1e6)}
+    cost = f"{kept['bits']:g} bits a weight, {options.size_budget:g} MB at most as {options.format}"
+    return kept | {"override": ["*=a32", *overrides(widths), *floats]}, cost
 
 
 def command(
@@ -117,13 +127,11 @@ def command(
     model = load_torch_model(run)
     float_model = float_model_of(run, model)
     if float_model is None or plan_of(float_model):
-        raise LowvitError(
-            f"{run} was not quantized from a float model. Make such a run with --wbits, --abits and --epochs 0."
-        )
+        raise LowvitError(f"{run} was not quantized from a float model. Make such a run with `lowvit quantize`.")
     if options.write_config:  # fail before the slow part
         seals.check_replaceable(options.write_config, _CONFIG)
-        _allocate(model, defaultdict(float), sizes := Sizes(model, options.format), options)
         kept = quantizer_options(RunState.of(ModelFile.read(run / LAST)).options, model, float_model)
+        _allocate(allocator := Allocator(model, defaultdict(float), Sizes(model, options.format)), kept, options)
     result = analyze(
         model, float_model, relabel(open_splits(data)[0], card_of(model)), options.images, data, devices.current()
     )
@@ -131,8 +139,8 @@ def command(
     _print(result, task_of(card_of(model)))
     print(run / FILE)
     if options.write_config:
-        harm = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}
-        widths, cost = _allocate(model, harm, sizes, options)
-        text = f"# {cost}\n# {seals.BLANK}\n" + yaml.safe_dump(kept | {"override": widths}, sort_keys=False)
+        allocator.harm = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}
+        config_values, cost = _allocate(allocator, kept, options)
+        text = f"# {cost}\n# {seals.BLANK}\n" + yaml.safe_dump(config_values, sort_keys=False)
         seals.write(options.write_config, text.encode(), _CONFIG)
         print(f"{options.write_config}: {cost}")

@@ -15,6 +15,7 @@ from lowvit.paths import CONFIG, is_run, moved_along
 MAX_BYTES = 2**18
 _INPUTS = ("data", "val_data", "image_root", "labels", "teacher", "model", "finetune", "checkpoint", "classes")
 _NUMBER_LISTS = ("--decay-milestones", "--decay-factors", "--lr-noise", "--opt-betas", "--mean", "--std", "--img-size")
+_TEACHING = ("--bits", "--wbits", "--abits", "--teacher", "--labels")
 _LITERALS = {"true": "True", "false": "False", "null": "None"}
 _TIMM_NAMES = {"data_dir": "data", "output": "out", "initial_checkpoint": "checkpoint", "class_map": "classes"}
 
@@ -133,7 +134,7 @@ def apply_config(app: App, commands: tuple[str, ...], arguments: ArgumentCollect
     known = [name for name in known if name.startswith("--") and name != "--config"]
     values = {}
     content = _read(Path(paths[-1]))
-    has_teacher = any(a.tokens for a in arguments if a.name in ("--wbits", "--abits", "--teacher", "--labels"))
+    has_teacher = any(a.tokens for a in arguments if a.name in _TEACHING)
     _check_keys(paths[-1], content, known, commands[0], has_teacher)
     for key, given in content.items():
         name, value = flag(key.lstrip("-")), _flat(paths[-1], key, given)

@@ -40,7 +40,7 @@ def _print_next(name: str, model: nn.Module, settings: ModelSettings, data: Data
     if isinstance(model, ExportedModel):
         print_next("predict", name, "IMAGE", *flags)
     elif not plan_of(model):
-        print_next("train", "--model", name, *flags, *images, "--wbits", 4, "--abits", 4, "--out", "RUN")
+        print_next("quantize", name, *flags, *images, "--out", "RUN")
     elif not (Path(name) / FLOAT).exists():
         print_next("export", name, *flags, "--out", "model.onnx")
     elif is_compared:

@@ -18,6 +18,7 @@ from lowvit.errors import FELL_SHORT, FellShort, LowvitError, printable
 
 _COMMANDS = {
     "demo": "See every step on a small model, in a few minutes and with no network.",
+    "quantize": "Make a model as good as int8, in the fewest bits.",
     "label": "Store a teacher's predictions for random crops of your images.",
     "train": "Quantize a model and train it, or tune one in float.",
     "search": "Find the smallest model that keeps the accuracy you ask for.",
@@ -28,9 +29,9 @@ _COMMANDS = {
     "report": "Write an HTML page about one or more runs.",
     "vvtq": "Run with the flags of VVTQ's train_VVTQ.py.",
 }
-_ABOUT = """Take a vision transformer to 2-4 bit weights and activations, and ship it as an integer model.
+_ABOUT = """Take a vision transformer to a few bits, and ship it as an integer model.
 
-Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run"""
+Example: lowvit quantize facebook/dinov2-small --data photos --out run"""
 
 
 def _app(invoked: str | None) -> App:

@@ -70,8 +70,8 @@ def print_summary(summary: Summary, run: Path, data: DataOptions) -> int | None:
     if quantized:
         print_next("export", run, "--out", run / PACKED)
     else:
-        folder = run.with_name(f"{run.name}-w4a4") if run.name not in ("", "..") else run / "w4a4"
-        print_next("train", "--model", run, *data_flags(vars(data)), "--wbits", 4, "--abits", 4, "--out", folder)
+        folder = run.with_name(f"{run.name}-quantized") if run.name not in ("", "..") else run / "quantized"
+        print_next("quantize", run, *data_flags(vars(data)), "--out", folder)
     return None
 
 
@@ -102,7 +102,7 @@ def command(
     nproc: Processes = 1,
     config: Config = None,
 ) -> int | None:
-    """Quantize a model and train it. Without --wbits and --abits, tune it in float.
+    """Quantize a model and train it. With no width, tune it in float.
 
     Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run
     """

@@ -15,23 +15,18 @@ from lowvit.export.c.memory import Memory
 from lowvit.export.c.serializing import serialize
 from lowvit.export.c.tracing import trace_steps
 from lowvit.export.c.weights import PANEL, RUN, padded
-from lowvit.export.onnx.integer import IntegerLowering
 from lowvit.export.onnx.model import metadata
 from lowvit.export.onnx.skeleton import export_skeleton
 from lowvit.export.onnx.writing import DIALECTS
 from lowvit.models.card import card_of
 from lowvit.models.describing import probe
+from lowvit.quant.entropy import mean_bits
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, outside_quantizers
+from lowvit.quant.quantizer import outside_quantizers
 from lowvit.quant.running import evaluating, on_cpu
+from lowvit.quant.targets import ONNX_WIDTHS
 
 SizedFormat = Literal["onnx", "packed", "c"]  # qdq and qonnx files have one size at any width
-_ONNX_WIDTHS = (2, 4, 8)
-
-
-def widths_in(format: SizedFormat) -> tuple[int, ...]:
-    """Those worth having: any other takes as much room as the next."""
-    return _ONNX_WIDTHS if format == "onnx" else tuple(range(MIN_LEARNED_BITS, MAX_BITS + 1))
 
 
 def float_bytes(model: nn.Module) -> int:
@@ -40,16 +35,27 @@ def float_bytes(model: nn.Module) -> int:
 
 
 @torch.no_grad()
-def file_bytes(model: nn.Module, format: SizedFormat) -> int:
+def check_fits(model: nn.Module, format: str) -> None:
+    """Fail if ``format`` lacks one of the model's operators."""
+    card, model = card_of(model), on_cpu(model)
+    with evaluating(model):
+        if format == "c":
+            trace_steps(model, card.preprocessing.shape)
+        elif format in DIALECTS:
+            export_skeleton(model, probe(card, 2), DIALECTS[format].opset, fixes_batch=False)
+
+
+@torch.no_grad()
+def file_bytes(model: nn.Module, format: str) -> int:
     """What ``lowvit export`` would report, without the time that its checks take."""
     card, model = card_of(model), on_cpu(model)
     with evaluating(model):
         if format == "c":
             program = fuse(trace_steps(model, card.preprocessing.shape))
             return len(serialize(program, card, Memory(program))[0])
-        if format == "onnx":
+        if format in DIALECTS:
             skeleton = export_skeleton(model, probe(card, 2), DIALECTS[format].opset, fixes_batch=False)
-            proto = IntegerLowering(skeleton, model).lowered().proto
+            proto = DIALECTS[format].lowering(skeleton, model).lowered().proto
             onnx.helper.set_model_props(proto, metadata(card, format))
             return proto.ByteSize()
         with tempfile.TemporaryDirectory() as scratch:
@@ -57,22 +63,30 @@ def file_bytes(model: nn.Module, format: SizedFormat) -> int:
             return path.stat().st_size
 
 
+@torch.no_grad()
+def stored_widths(model: nn.Module, format: SizedFormat) -> dict[str, float]:
+    """The bits that each layer's weights take."""
+    return {
+        name: quantizer.bits().max().item() if format == "onnx" else mean_bits([layer])
+        for name, (layer, quantizer) in quantized_weights(model).items()
+    }
+
+
 class Sizes:
     """One file is measured. All but its codes is taken to stay the same at other widths."""
 
-    @torch.no_grad()
     def __init__(self, model: nn.Module, format: SizedFormat) -> None:
-        self.format, self._codes, widths = format, dict[str, int](), {}
-        for name, (layer, quantizer) in quantized_weights(model).items():
+        self.format, self._codes = format, dict[str, int]()
+        for name, (layer, _) in quantized_weights(model).items():
             rows, columns = layer.weight.flatten(1).shape
             self._codes[name] = padded(rows, PANEL) * padded(columns, RUN) if format == "c" else rows * columns
-            widths[name] = (quantizer.bits().max() if format == "onnx" else quantizer.bits().mean()).item()
-        self._rest = file_bytes(model, format) - sum(self.of_layer(name, bits) for name, bits in widths.items())
+        self._rest = file_bytes(model, format) - self._of_codes(stored_widths(model, format))
 
-    def of_layer(self, name: str, bits: float) -> float:
-        stored = min(width for width in _ONNX_WIDTHS if width >= bits) if self.format == "onnx" else bits
-        return self._codes[name] * stored / 8
+    def _of_codes(self, widths: Mapping[str, float]) -> float:
+        if self.format == "onnx":
+            widths = {name: min(width for width in ONNX_WIDTHS if width >= widths[name]) for name in self._codes}
+        return sum(count * widths[name] for name, count in self._codes.items()) / 8
 
     def of_file(self, widths: Mapping[str, float]) -> int:
         """``widths`` are by the name of each layer that has quantized weights."""
-        return round(self._rest + sum(self.of_layer(name, widths[name]) for name in self._codes))
+        return round(self._rest + self._of_codes(widths))

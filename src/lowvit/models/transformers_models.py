@@ -135,7 +135,7 @@ def reset_classifier(model: Any, classes: tuple[str, ...]) -> None:
     if task_name(model) in ("features", "boxes") or len(heads) != 1:
         raise LowvitError(
             f"lowvit cannot give {type(model).__name__} a classifier. Save it from transformers' "
-            "AutoModelForImageClassification first, or add --wbits and --abits to quantize it as it is."
+            "AutoModelForImageClassification first, or give it as it is to `lowvit quantize`."
         )
     model.classifier = nn.Linear(heads[0].in_features, len(classes))
     model.config.id2label, model.config.problem_type = dict(enumerate(classes)), None

@@ -8,11 +8,19 @@ from torch import nn
 
 from lowvit.errors import some
 from lowvit.quant.attention import CHILD, QAttention, route
-from lowvit.quant.layers import LayerPlan, Quantized, quantized_class, quantized_layers
+from lowvit.quant.entropy import block_weights, is_coded, mean_bits
+from lowvit.quant.layers import (
+    EDGE_ROLES,
+    LayerPlan,
+    Quantized,
+    Weighted,
+    quantized_class,
+    quantized_layers,
+    quantized_weights,
+)
 from lowvit.quant.mixing import mixers
 
 Plan = dict[str, LayerPlan]
-EDGE_ROLES = ("stem", "between", "classifier", "basis")  # outside the blocks or sensitive, so kept at 8 bits
 
 
 def apply_plan(model: nn.Module, plan: Plan) -> None:
@@ -35,6 +43,10 @@ def convert_like(plain: nn.Module, model: nn.Module) -> None:
         layer: Any = plain.get_submodule(name)
         layer.input_mixer.load_state_dict(mixer.state_dict())
         layer.input_mixer.fold(layer.weight, layer.bias)
+    for (_, own), (_, theirs) in zip(quantized_weights(plain).values(), quantized_weights(model).values(), strict=True):
+        if own.spec.coded:  # its steps stand for its width
+            own.assign(theirs.step().detach())
+            own.is_placed = True
 
 
 def plan_of(model: nn.Module) -> Plan:
@@ -52,15 +64,24 @@ def width_label(layer: Quantized) -> str:
         found = [layer.quantizer(operand) for operand in operands]
         return f"{sum(32 if q is None else q.bits().mean().item() for q in found) / len(found):.3g}"
 
-    return f"A{mean(*layer.OPERANDS)}" if isinstance(layer, QAttention) else f"W{mean('weight')}A{mean('input')}"
+    if not isinstance(layer, Weighted):
+        return f"A{mean(*layer.OPERANDS)}"
+    return f"W{mean_bits([layer]):.3g}A{mean('input')}" if is_coded(layer) else f"W{mean('weight')}A{mean('input')}"
+
+
+def _kind(layer: Quantized) -> str:
+    if is_coded(layer):
+        return f"coded layers at A{width_label(layer).partition('A')[2]}"
+    return f"{'attention modules' if isinstance(layer, QAttention) else 'layers'} at {width_label(layer)}"
 
 
 def coverage(model: nn.Module) -> str:
     """One line that says which widths are in use, and names what is wider or stays float."""
     layers = quantized_layers(model)
-    counts = Counter((isinstance(layer, QAttention), width_label(layer)) for layer in layers.values())
-    parts = [f"{n} {'attention modules' if a else 'layers'} at {label}" for (a, label), n in sorted(counts.items())]
-    line = f"Quantized {', '.join(parts)}."
+    counts = Counter((isinstance(layer, QAttention), _kind(layer)) for layer in layers.values())
+    line = f"Quantized {', '.join(f'{count} {kind}' for (_, kind), count in sorted(counts.items()))}."
+    if is_coded(model):
+        line += f" The blocks' weights take {mean_bits(block_weights(model).values()):.2f} bits each."
     widths = [
         (name, layer.plan.role in EDGE_ROLES, operand == "weight", spec.bits)
         for name, layer in layers.items()

@@ -15,6 +15,8 @@ from lowvit.quant.integer_weight import IntegerWeight, drop_floats, restore_floa
 from lowvit.quant.mixing import MIXER, Mixer, Mixing
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer
 
+EDGE_ROLES = ("stem", "between", "classifier", "basis")  # outside the blocks or sensitive, so wider than the rest
+
 
 @dataclass(frozen=True)
 class LayerPlan:

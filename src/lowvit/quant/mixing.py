@@ -41,7 +41,7 @@ class Mixer(nn.Module):
 
     def __init__(self, mixing: Mixing, weight: Tensor) -> None:
         super().__init__()
-        if weight.shape[1] % mixing.block or (weight.ndim > 2 and (mixing.block > 1 or mixing.shifted)):
+        if weight.shape[1] % mixing.block or (weight.ndim > 2 and mixing.block > 1):
             raise ValueError(f"{mixing} does not suit a weight of {list(weight.shape)}")
         self.mixing, shape = mixing, (weight.shape[1], *[1] * (weight.ndim - 2))
         self.register_buffer("scale", weight.new_ones(shape) if mixing.scaled else None)
@@ -51,6 +51,11 @@ class Mixer(nn.Module):
     def _spread(self, x: Tensor) -> Tensor:
         block = self.mixing.block
         return x if block == 1 else (x.reshape(-1, block) @ self.matrix).view(x.shape)
+
+    def _shifted(self, weight: Tensor) -> Tensor:
+        """What the shift adds to each output. A convolution must have no padding."""
+        assert self.shift is not None
+        return weight.flatten(1) @ self.shift.expand(weight.shape[1:]).flatten()
 
     def forward(self, x: Tensor) -> Tensor:
         if self.scale is not None:
@@ -65,14 +70,14 @@ class Mixer(nn.Module):
         if self.scale is not None:
             weight.div_(self.scale)
         if self.shift is not None and bias is not None:
-            bias.sub_(weight @ self.shift)
+            bias.sub_(self._shifted(weight))
         weight.copy_(self._spread(weight))
 
     @torch.no_grad()
     def unfold(self, weight: Tensor, bias: Tensor | None) -> None:
         weight.copy_(self._spread(weight))
         if self.shift is not None and bias is not None:
-            bias.add_(weight @ self.shift)
+            bias.add_(self._shifted(weight))
         if self.scale is not None:
             weight.mul_(self.scale)
 

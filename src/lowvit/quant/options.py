@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple, get_args, get_type_hints
 
-from lowvit.errors import LowvitError, flag
-from lowvit.quant.quantizer import MAX_BITS
-from lowvit.quant.targets import Target
+from lowvit.errors import LowvitError, check_range, flag
+from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS
+from lowvit.quant.targets import ONNX_WIDTHS, Target
 
 # The options that shape the quantizers of weights, and of activations.
 SIDE_OPTIONS = {"w": ("weight_steps",), "a": ("attention_steps", "input_steps", "offsets", "softmax", "act_unsigned")}
@@ -34,6 +34,9 @@ class QuantOptions:
     """Bits for weights, 1 to 8. Float if not given."""
     abits: int | None = None
     """Bits for activations, 1 to 8. Float if not given."""
+    bits: float | None = None
+    """In place of --wbits: the mean bits stored for each of the blocks' weights, 1 to 8, such as 3.5. They go where
+    they matter most. Activations then have 8 bits by default."""
     weight_steps: Literal["row", "head", "tensor"] = "row"
     """Share a weight step over a row, an attention head's rows, or a tensor (q, k and v count as three)."""
     attention_steps: Literal["head", "tensor"] = "head"
@@ -56,13 +59,16 @@ class QuantOptions:
     """Leave matching layers in float, such as 'head' or 'blocks.11.*'."""
     target: Target | None = None
     """Use only quantizers that this export format can hold. With qonnx the softmax is plain, and with qdq the
-    weights, k, v and the softmax have at most 7 bits."""
+    weights, k, v and the softmax have at most 7 bits. With onnx, --bits gives each layer 2, 4 or 8."""
 
     def __post_init__(self) -> None:
         for field in "wbits", "abits":
             bits = getattr(self, field)
             if bits is not None and bits not in range(1, MAX_BITS + 1):
                 raise LowvitError(f"{flag(field)} must be from 1 to {MAX_BITS}, not {bits}. Leave it out for float.")
+        if self.bits is not None:
+            self._check_bits()
+            object.__setattr__(self, "abits", self.abits or MAX_BITS)
         for field, hint in get_type_hints(type(self)).items():
             choices = [choice for choice in get_args(hint) if isinstance(choice, str)]
             if choices and getattr(self, field) not in choices:
@@ -73,21 +79,46 @@ class QuantOptions:
             raise LowvitError("A width for each head needs a step for each head. Use --learn-widths layer.")
         self._check_target()
         if not self.active and any(getattr(self, field.name) != field.default for field in fields(self)):
-            raise LowvitError("Quantizer options need a width. Add --wbits, --abits or both.")
+            raise LowvitError("Quantizer options need a width. Add --bits, --wbits or --abits.")
         self.overrides()
+
+    def _check_bits(self) -> None:
+        check_range(self, 1, MAX_BITS, fields="bits")
+        if self.wbits or self.learn_widths != "none":
+            other = "--wbits" if self.wbits else "--learn-widths"
+            raise LowvitError(f"--bits and {other} are two ways to choose the weights' widths. Give one of them.")
 
     def _check_target(self) -> None:
         if self.target not in (None, *get_args(Target)):
-            raise LowvitError(f"--target must be {' or '.join(get_args(Target))}, not {self.target!r}.")
+            raise LowvitError(f"--target must be one of {', '.join(get_args(Target))}, not {self.target!r}.")
+        if self.target == "onnx" and not self.bits:
+            raise LowvitError("--target onnx does nothing without --bits: an ONNX file holds any other model.")
         unfit: dict[str, tuple] = {"input_steps": ("token",), "offsets": ("all",), "abits": (1,)}
         unfit["learn_widths"] = ("head",) if self.target == "qonnx" else ("layer", "head")
         for field, values in unfit.items():
-            if self.target and (value := getattr(self, field)) in values:
+            if self.is_static and (value := getattr(self, field)) in values:
                 raise LowvitError(f"--target {self.target} cannot hold {flag(field)} {value}. Give only one of them.")
 
     @property
     def active(self) -> bool:
         return self.wbits is not None or self.abits is not None
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the target needs each step to be known before the model runs."""
+        return self.target in ("qdq", "qonnx")
+
+    @property
+    def whole_widths(self) -> tuple[int, ...]:
+        """Those among which ``bits`` must choose for each layer. Without any, it codes the weights."""
+        if self.target == "onnx":
+            return ONNX_WIDTHS
+        is_coded = self.target != "qonnx" and self.weight_steps == "row"
+        return () if is_coded else tuple(range(MIN_LEARNED_BITS, MAX_BITS + (self.target != "qdq")))
+
+    def width(self, side: str) -> int | None:
+        """Of the blocks' weights (w) or activations (a). Codes that ``bits`` places are bytes."""
+        return self.abits if side == "a" else MAX_BITS if self.bits else self.wbits
 
     def without_effect(self) -> dict[str, str]:
         """A message for each option that is set for a kind of tensor that stays float."""
@@ -96,8 +127,7 @@ class QuantOptions:
             field: f"{flag(field)} does nothing without --{side}bits."
             for side, names in SIDE_OPTIONS.items()
             for field in names
-            if not (getattr(self, f"{side}bits") or side in sides)
-            and getattr(self, field) != getattr(QuantOptions, field)
+            if not (self.width(side) or side in sides) and getattr(self, field) != getattr(QuantOptions, field)
         }
 
     def overrides(self) -> list[Override]:

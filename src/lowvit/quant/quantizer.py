@@ -29,6 +29,8 @@ class Spec:
     """Number of learned widths, in runs like the steps. With 0, the width is ``bits``."""
     by_token: bool = False
     """Whether the step and the offset are relative to each token's range, or without an offset to its largest size."""
+    coded: bool = False
+    """Whether files hold a weight's codes entropy-coded. Its steps then decide its size, and ``bits`` bounds it."""
 
     @property
     def binary(self) -> bool:
@@ -115,6 +117,9 @@ class Quantizer(nn.Module):
 
 class WeightQuantizer(Quantizer):
     """Quantizes a weight, whose rows are on the first axis."""
+
+    is_placed = False
+    """Whether its steps were chosen for a size, so that calibration must keep them."""
 
     def align(self, values: Tensor, x: Tensor) -> Tensor:
         return _spread(values, len(x)).reshape(-1, *[1] * (x.ndim - 1))

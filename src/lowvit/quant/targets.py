@@ -8,7 +8,8 @@ from lowvit.quant.convert import Plan
 from lowvit.quant.layers import LayerPlan
 from lowvit.quant.quantizer import MAX_BITS, Spec
 
-Target = Literal["qdq", "qonnx"]
+Target = Literal["qdq", "qonnx", "onnx"]
+ONNX_WIDTHS = (2, 4, 8)  # that an ONNX file stores weights in
 RIGHT_OPERANDS = ("weight", "k", "v")
 
 

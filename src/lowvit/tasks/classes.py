@@ -12,6 +12,7 @@ from lowvit.quant.running import LOGITS, Outputs
 from lowvit.tasks.task import Column, Measures, Score, Task, mean, noise_like
 
 _SOFTENING = 1.5  # so that images which the model is sure of still count
+_JUDGING = 2.5
 _MANY_CLASSES = 32
 
 
@@ -61,6 +62,10 @@ class Classes(Task):
         theirs = wanted[LOGITS].double()
         targets = self.probabilities(theirs)
         return (self.cross_entropy(found[LOGITS].double(), targets) - self.cross_entropy(theirs, targets)).clamp_min(0)
+
+    def errors(self, found: Outputs, wanted: Outputs) -> Tensor:
+        """Most of the plain divergence comes from a few images. Softened, it ranks models alike with half the noise."""
+        return self.divergence(*({LOGITS: each[LOGITS] / _JUDGING} for each in (found, wanted)))[:, None]
 
     def steady_error(self, found: Outputs, wanted: Outputs) -> Tensor:
         """The divergence sees only an image's few likely classes. With many classes, this sees all of them."""

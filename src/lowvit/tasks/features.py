@@ -88,6 +88,11 @@ class Features(Task):
             measures["pooled"] = torch.stack(pairs[0], 1)
         return measures | {"loss": self.divergence(found, wanted)}
 
+    def errors(self, found: Outputs, wanted: Outputs) -> Tensor:
+        return 1 - torch.stack(
+            [each for name, each in self.measure(found, wanted, None).items() if "cosine" in name], 1
+        )
+
     def score(self, measures: Measures, card: Card) -> Score:
         score = {name: mean(values) for name, values in measures.items() if name != "pooled"}
         if len(measures.get("pooled", ())) > 1:

@@ -69,6 +69,10 @@ class Task(ABC):
         """For each image, a stand-in for the divergence that can be learned from few images."""
         return self.divergence(found, wanted)
 
+    def errors(self, found: Outputs, wanted: Outputs) -> Tensor:
+        """(images, kinds): those that must all be as small as another model's, for this one to be as good."""
+        return self.divergence(found, wanted)[:, None]
+
     @abstractmethod
     def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
         """Random directions along which a squared change of the outputs estimates the divergence."""

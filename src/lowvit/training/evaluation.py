@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,14 @@ from lowvit.data.labels.opening import check_same_classes
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, some
-from lowvit.models.card import card_of
+from lowvit.models.card import Card, card_of
 from lowvit.quant.finite import finite_outputs
 from lowvit.quant.running import evaluating, outputs
 from lowvit.tasks.drop import paired_drop
 from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Measures, Score, Task
+
+EVALUATING = "Evaluating"
 
 
 def _shapes(model: nn.Module) -> list[str]:
@@ -53,8 +56,50 @@ def _joined(batches: list[Measures]) -> Measures:
     return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
 
+def _score(task: Task, card: Card, ours: list[Measures], theirs: list[Measures]) -> Score:
+    measures = _joined(ours)
+    score = task.score(measures, card) | {"images": len(next(iter(measures.values())))}
+    if theirs is not ours:
+        judged = _joined(theirs)
+        if math.isfinite((drop := paired_drop(task, card, measures, judged)).error):
+            score |= {"drop": drop.size, "drop_error": drop.error} | task.changes(measures, judged, card)
+    return score
+
+
 @torch.no_grad()
 @devices.true_float32()
+def evaluate_each(
+    models: list[nn.Module],
+    images: ImageSet,
+    options: DataOptions,
+    device: torch.device,
+    judge: nn.Module | None = None,
+    task: Task | None = None,
+) -> list[Score]:
+    """As ``evaluate``, for models that take the same views. The images are read once, and the judge runs once."""
+    card = card_of(models[0])
+    task, ranks, size = task or task_of(card), distributed.world_size(), inference_batch(card.preprocessing, device)
+
+    def views(of: Card) -> Iterator[tuple[Tensor, Tensor]]:
+        return centre_batches(images, of.preprocessing, options, device, distributed.rank(), ranks, size)
+
+    is_apart = judge is not None and card_of(judge).preprocessing != card.preprocessing
+    judge_views = views(card_of(judge)) if judge is not None and is_apart else None
+    batches: dict[nn.Module, list[Measures]] = {model: [] for model in [*models, judge] if model is not None}
+    with ExitStack() as stack, bar(EVALUATING, len(images), "images") as progress:
+        for model in models:
+            stack.enter_context(evaluating(model.to(device)))
+        for x, labels in views(card):
+            seen = {model: next(judge_views)[0] if judge_views and model is judge else x for model in batches}
+            found = {model: finite_outputs(outputs(model, seen[model])) for model in batches}
+            for model, own in batches.items():
+                wanted = None if judge is None else found[judge]
+                measures = task.measure(found[model], wanted, labels if images.classes else None)
+                own.append({name: values.to("cpu", copy=True) for name, values in measures.items()})
+            progress.update(len(x) * ranks)
+    return [_score(task, card, batches[model], batches[model if judge is None else judge]) for model in models]
+
+
 def evaluate(
     model: nn.Module,
     images: ImageSet,
@@ -67,34 +112,7 @@ def evaluate(
 
     With a judge, the score also has the headline's ``drop`` from the judge's, and its paired ``drop_error``.
     """
-    card = card_of(model)
-    task, ranks, size = task or task_of(card), distributed.world_size(), inference_batch(card.preprocessing, device)
-
-    def views(of: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
-        return centre_batches(images, card_of(of).preprocessing, options, device, distributed.rank(), ranks, size)
-
-    judge_views = views(judge) if judge is not None and card_of(judge).preprocessing != card.preprocessing else None
-    is_paired = judge is not None and judge is not model
-    ours: list[Measures] = []
-    theirs: list[Measures] = []
-    with evaluating(model.to(device)), bar("Evaluating", len(images), "images") as progress:
-        for x, labels in views(model):
-            found, wanted = finite_outputs(outputs(model, x)), None
-            if judge is not None:
-                seen = x if judge_views is None else next(judge_views)[0]
-                wanted = found if judge is model else finite_outputs(outputs(judge, seen))
-            for batches, answers in (ours, found), (theirs, wanted if is_paired else None):
-                if answers is not None:
-                    measures = task.measure(answers, wanted, labels if images.classes else None)
-                    batches.append({name: values.to("cpu", copy=True) for name, values in measures.items()})
-            progress.update(len(x) * ranks)
-    measures = _joined(ours)
-    score = task.score(measures, card) | {"images": len(next(iter(measures.values())))}
-    if is_paired:
-        judged = _joined(theirs)
-        if math.isfinite((drop := paired_drop(task, card, measures, judged)).error):
-            score |= {"drop": drop.size, "drop_error": drop.error} | task.changes(measures, judged, card)
-    return score
+    return evaluate_each([model], images, options, device, judge, task)[0]
 
 
 def numbers(score: Score) -> dict[str, float]:

@@ -29,7 +29,7 @@ _MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a na
 # Options that do nothing unless one of some others is given.
 _NEEDS = {
     "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
-    "reg freeze_above exact_gradients": ("wbits",),
+    "reg freeze_above exact_gradients": ("wbits", "bits"),
     "reg_weight": ("reg",),
     "trust_code": ("teacher",),
     "freeze_from": ("freeze_above",),
@@ -131,6 +131,7 @@ class Job:
             raise LowvitError("--smoothing is for the true labels, which a teacher replaces. Add --task-loss-weight.")
         if self.model.act_layer and self.quant.active and not self.teaching.given:
             raise LowvitError("--act-layer changes the float model, so it cannot teach. Add --teacher MODEL.")
+        self.calibration.check_suits(self.quant)
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
             raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")
 

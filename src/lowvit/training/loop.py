@@ -146,6 +146,7 @@ class Loop:
             scores=self.state.scores,
             task=self.task.name,
             ranks_by_divergence=self.state.ranks_by_divergence,
+            int8=self.state.int8,
         )
 
     def _save(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lowvit import __version__, distributed, signals
-from lowvit.calibration.pipeline import CalibrationOptions, calibrate, train_weights
+from lowvit.calibration.pipeline import CalibrationOptions, Judge, calibrate, train_weights
 from lowvit.calibration.planning import make_plan
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
@@ -48,12 +48,14 @@ from lowvit.training.optimizer import build_optimizer
 from lowvit.training.schedule import Schedule, epoch_steps
 from lowvit.training.source_model import (
     check_widths_given,
-    nominal_widths,
     open_source_model,
+    own_widths,
     with_dropout,
     without_quantizers,
 )
 from lowvit.training.state import RunState
+
+_SAME_BITS = 0.05  # a calibration ends this near to what it was asked
 
 
 def open_teachers(
@@ -118,7 +120,7 @@ def _choose(
     schedule = Schedule(job.schedule, 1.0, epoch_steps(len(images), batch), job.run.seed)
     if job.run.start_epoch and job.run.start_epoch * schedule.epoch_steps >= schedule.steps:
         raise LowvitError(f"--start-epoch {job.run.start_epoch} leaves nothing to train. Raise --epochs.")
-    widths = [bits for bits in (job.quant.wbits, job.quant.abits) if bits]
+    widths = [round(bits) for bits in (job.quant.bits, job.quant.wbits, job.quant.abits) if bits]
     random_weights = not (job.model.pretrained or job.model.finetune)
     lr = defaults.learning_rate(model, min(widths, default=None), random_weights or job.model.classifier_only)
     chosen: dict[str, Any] = {"num_crops": crops, "batch_size": batch, "lr": lr}
@@ -145,16 +147,22 @@ def _check_budget(job: Job, model: nn.Module) -> None:
 def _is_quantized_as(model: nn.Module, quant: QuantOptions) -> bool:
     """Whether ``quant`` asks for the model's own widths, and for nothing that it lacks."""
     fits = not (quant.target and misfits(plan_of(model), quant.target))
-    return fits and replace(quant, target=None) == QuantOptions(*nominal_widths(model))
+    own = own_widths(model)
+    if quant.bits and own.bits and abs(quant.bits - own.bits) <= _SAME_BITS:
+        quant = replace(quant, bits=own.bits)
+    return fits and quant.target != "onnx" and replace(quant, target=None) == own
 
 
 class Calibrated(NamedTuple):
     student: nn.Module
     reference: nn.Module  # which it is compared with, and by default learns from
-    override: tuple[str, ...] = ()  # widths that were chosen on the way
+    chosen_bits: float | None = None
 
 
-def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device) -> Calibrated:
+def quantize_model(
+    job: Job, start: nn.Module, images: ImageSet, device: torch.device, judge: tuple[Judge, str] | None = None
+) -> Calibrated:
+    """A ``judge`` chooses the bits. It comes with words for all that it goes by."""
     reference = (float_model_of(job.model.model, start) or copy.deepcopy(start)) if plan_of(start) else None
     if reference is not None and plan_of(reference):
         log.warning("%s comes without its float model, so it is itself the reference.", job.model.model)
@@ -171,12 +179,13 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device
     count = job.calibration.images(job.quant, task_of(card_of(start)), math.prod(preprocessing.size))
     sample = images.sample(count, job.run.seed)
     calibration = centre_views(sample, preprocessing, job.data, device)[0]
-    options, seed = job.calibration, job.run.seed
+    options, seed, bits = job.calibration, job.run.seed, None
     made_from = __version__, model_digest(student), sample.fingerprint(), len(calibration), job.quant, options, seed
-    store = calibrated_blocks.CalibratedBlocks(job.run.out, repr(made_from))
+    store = calibrated_blocks.CalibratedBlocks(job.run.out, repr((made_from, judge[1]) if judge else made_from))
     try:
         if reference is None:
-            reference = calibrate(student.to(device), calibration, job.quant, options, seed, store)
+            given = student.to(device), calibration, job.quant, options, seed, store
+            reference, bits = calibrate(*given, judge=judge and judge[0])
         elif keeps_steps:
             train_weights(student.to(device), reference.to(device), calibration, options.calib_steps, seed, store)
         else:
@@ -184,7 +193,7 @@ def _quantize(job: Job, start: nn.Module, images: ImageSet, device: torch.device
     except signals.Stopped as stop:
         raise signals.Stopped(stop.number, "Stopped while calibrating. Run the same command to continue.") from None
     _check_budget(job, student)  # again, now that any mixers are known
-    return Calibrated(student, reference)
+    return Calibrated(student, reference, bits if judge else None)
 
 
 def create_run(
@@ -192,7 +201,7 @@ def create_run(
     training: ImageSet,
     validation: ImageSet,
     device: torch.device,
-    quantize: Callable[[Job, nn.Module, ImageSet, torch.device], Calibrated] = _quantize,
+    quantize: Callable[[Job, nn.Module, ImageSet, torch.device], Calibrated] = quantize_model,
 ) -> None:
     """Write the run's folder as it is before the first step."""
     job.check_new()
@@ -228,8 +237,9 @@ def create_run(
     folder, reference = job.run.out, None
     if job.quant.active:
         learned = training.subset(places_to_learn_and_choose(len(training), held)[0])
-        model, reference, override = quantize(job, model, learned, device)
-        given["override"] += override
+        model, reference, bits = quantize(job, model, learned, device)
+        if bits:
+            given["bits"], chosen["bits"] = None, bits
         write_checkpoint(folder / FLOAT, reference, card_of(reference))
         run_folder.write_steps(folder, model)
     if job.quant.learn_widths != "none":

@@ -83,7 +83,7 @@ def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]
         for parameter in quantizer.parameters():
             rate = _WIDTH_RATE if parameter is quantizer.width else options.step_lr or options.lr
             settings[parameter] = {"lr_scale": rate / options.lr, "weight_decay": 0.0}
-            if options.fixed_steps and parameter is not quantizer.width:
+            if (options.fixed_steps or quantizer.spec.coded) and parameter is not quantizer.width:  # they set its size
                 parameter.requires_grad_(False)
     groups: dict[str, dict[str, Any]] = {}
     for parameter, setting in settings.items():

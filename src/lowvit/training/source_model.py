@@ -17,9 +17,11 @@ from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
 from lowvit.models.settings import ModelSettings, settled
 from lowvit.quant.bases import rotations_of
-from lowvit.quant.convert import EDGE_ROLES, plan_of
+from lowvit.quant.convert import plan_of
 from lowvit.quant.edits import apply_edits, edits_of
+from lowvit.quant.entropy import block_weights, is_coded, mean_bits
 from lowvit.quant.float_basis import keep_float_basis
+from lowvit.quant.layers import EDGE_ROLES
 from lowvit.quant.mixing import mixers
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import outside_quantizers
@@ -153,9 +155,18 @@ def nominal_widths(model: nn.Module) -> tuple[int | None, int | None]:
     return pairs.most_common(1)[0][0] if pairs else (None, None)
 
 
+def own_widths(model: nn.Module) -> QuantOptions:
+    """The options under which a quantized model keeps its steps."""
+    wbits, abits = nominal_widths(model)
+    if is_coded(model):
+        return QuantOptions(abits=abits, bits=max(round(mean_bits(block_weights(model).values()), 2), 1))
+    return QuantOptions(wbits, abits)
+
+
 def check_widths_given(model: nn.Module, quant: QuantOptions) -> None:
     if plan_of(model) and not quant.active:
-        widths = " ".join(f"--{s}bits {bits}" for s, bits in zip("wa", nominal_widths(model), strict=True) if bits)
+        own = vars(own_widths(model))
+        widths = " ".join(f"--{name} {own[name]:g}" for name in ("bits", "wbits", "abits") if own[name])
         raise LowvitError(f"The model is quantized. Give {widths} to train it further, or other widths for new steps.")
 
 

@@ -26,6 +26,7 @@ class Summary(TypedDict):
     scores: dict[str, Score]  # under reference, start, last and best
     task: NotRequired[str]  # classes, if absent
     ranks_by_divergence: NotRequired[bool]
+    int8: NotRequired[Score | None]
 
 
 def chosen_score(summary: Summary) -> Score:
@@ -96,6 +97,7 @@ class RunState:
     # Format version 2 has none of the rest, and chooses by its validation images.
     held_back: Annotated[int, Meta(ge=0)] | None = None  # training images that choose the best checkpoint
     peak: Score | None = None  # the highest score on those
+    int8: Score | None = None  # of the rival, with its bytes and float_bytes, in a run of lowvit quantize
 
     @classmethod
     def of(cls, file: ModelFile) -> "RunState":

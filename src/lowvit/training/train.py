@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lowvit import devices, distributed, files
+from lowvit.calibration.int8 import Int8
 from lowvit.checkpoint.container import ModelFile
 from lowvit.console import log
 from lowvit.data.augmenting import Augmenter, AugmentOptions
@@ -31,17 +32,18 @@ from lowvit.quant.bitops import learned_widths
 from lowvit.quant.compiling import compile
 from lowvit.quant.integer_products import IS_FAST
 from lowvit.tasks.table import task_named
+from lowvit.tasks.task import Score
 from lowvit.training import defaults, run_folder
 from lowvit.training.constraints import Constraints
 from lowvit.training.digest import labels_digest, model_digest
-from lowvit.training.evaluation import evaluate
+from lowvit.training.evaluation import evaluate, evaluate_each, numbers
 from lowvit.training.job import Job
 from lowvit.training.loop import Chooser, Loop, Scorer
 from lowvit.training.new_run import check_batch, create_run, open_teachers
 from lowvit.training.objective import Objective
 from lowvit.training.optimizer import StepGradientScaler, build_optimizer, parameter_groups
 from lowvit.training.schedule import Schedule, epoch_steps
-from lowvit.training.source_model import with_dropout
+from lowvit.training.source_model import open_source_model, with_dropout
 from lowvit.training.state import RunState, Summary
 from lowvit.training.stepper import Stepper
 
@@ -123,7 +125,9 @@ def _check_teachers(
         state.teacher_digest = digest
 
 
-def train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, device: torch.device) -> Summary:
+def train_from_checkpoint(
+    job: Job, training: ImageSet, validation: ImageSet, device: torch.device, scores_int8: bool = False
+) -> Summary:
     folder = job.run.out
     file = distributed.on_first(lambda: ModelFile.read(folder / LAST))
     state = RunState.of(file)
@@ -182,9 +186,16 @@ def train_from_checkpoint(job: Job, training: ImageSet, validation: ImageSet, de
     weights = resolved.feature_weight, job.teaching.task_loss_weight, job.teaching.smoothing
     objective = Objective(model, teacher, reference, task, temperature, *weights).to(device)
 
+    known: dict[nn.Module, Score] = {}
+    if scores_int8 and reference is not None and not state.scores:
+        int8 = Int8(open_source_model(job.model, training, supervised=False, is_taught=False)[0])
+        *ours, rival = evaluate_each([reference, model, int8], validation, job.data, device, reference, task)
+        known = dict(zip((reference, model), ours, strict=True))
+        state.int8 = numbers(rival) | {"bytes": int8.bytes, "float_bytes": int8.float_bytes}
+
     def scorer(images: ImageSet) -> Scorer:
         judge = teacher if reference is None and not images.classes else reference
-        return lambda scored: evaluate(scored, images, job.data, device, judge, task)
+        return lambda scored: known.pop(scored, None) or evaluate(scored, images, job.data, device, judge, task)
 
     chooser = Chooser(scorer(training.subset(choosing)), bool(training.classes)) if state.held_back else None
 

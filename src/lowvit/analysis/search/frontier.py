@@ -10,7 +10,7 @@ from lowvit.training.state import Summary, chosen_score
 
 
 class Point(NamedTuple):
-    kind: str  # float, int8, draft or refit
+    kind: str  # float, or a candidate's
     bytes: int
     mean_bits: float
     drop: Drop
@@ -21,9 +21,8 @@ def points(record: Record) -> list[Point]:
     """From the largest to the smallest."""
 
     def point(candidate: Candidate) -> Point:
-        kind = "int8" if candidate == record.candidates[0] else "refit" if candidate.is_refitted else "draft"
         note = "chosen" if candidate == record.chosen else "" if record.passes(candidate) else "over the limit"
-        return Point(kind, candidate.bytes, candidate.mean_bits, candidate.drop, note)
+        return Point(candidate.kind, candidate.bytes, candidate.mean_bits, candidate.drop, note)
 
     floats = [Point("float", record.exported.float_bytes, 32, Drop(0, 0), "")] if record.exported else []
     return floats + sorted(map(point, record.candidates), key=lambda point: -point.bytes)
@@ -41,7 +40,7 @@ def quality_title(record: Record) -> str:
 def caption(record: Record) -> str:
     return (
         f"Sizes are for --format {record.format}. Quality is on {record.held_out:,} held-out training images, with 95% "
-        "intervals. A draft is only rounded, and a refit is fully calibrated."
+        "intervals."
     )
 
 
@@ -71,7 +70,9 @@ def _on_held_out(record: Record) -> str | None:
             f"{record.held_out} held-out images are too few to tell whether any model meets {limit}. The run holds the "
             "closest to float. Add images, or raise --held-out."
         )
-    return f"No model meets {limit}, even at 8 bits. The run holds the closest. Loosen it, or --exclude some layers."
+    return (
+        f"No model meets {limit}, even with more bits. The run holds the closest. Loosen it, or --exclude some layers."
+    )
 
 
 def _on_validation(record: Record, summary: Summary) -> str:

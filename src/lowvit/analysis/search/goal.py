@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import devices
+from lowvit.calibration.fewest_bits import SPARED_ERRORS
+from lowvit.calibration.int8 import judged_outputs
 from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import card_of
-from lowvit.quant.finite import finite_outputs
-from lowvit.quant.running import Outputs, outputs
+from lowvit.quant.running import Outputs
 from lowvit.tasks.drop import Drop, least_error, paired_drop
 from lowvit.tasks.task import Measures, Task
 
-_SPARED_ERRORS = 1.28  # so that chance passes a model that is just over the limit one time in ten
 POINTS_PER_KL = 50  # derived in docs/search.md
 _DOUBT = 0.5  # how far that rule may be off, as a share
 
@@ -49,7 +49,7 @@ class Goal:
 
     def share_used(self, drop: Drop) -> float:
         """Of the limit, with room for chance. A candidate passes with 1 or less."""
-        return (drop.size + _SPARED_ERRORS * drop.error) / self.limit
+        return (drop.size + SPARED_ERRORS * drop.error) / self.limit
 
 
 def steadied(counted: Drop | None, divergences: Tensor) -> Drop:
@@ -91,7 +91,7 @@ class Judge:
         return Drop(0, 0 if self.task.headline == "top1" else least_error(self.task, self.float_measures))
 
     def _outputs(self, model: nn.Module) -> list[Outputs]:
-        return [finite_outputs(outputs(model, images.clone())) for images, _ in self.batches]
+        return judged_outputs(model, [images for images, _ in self.batches])
 
     def _measures(self, found: list[Outputs]) -> Measures:
         batches = list(map(self.task.measure, found, self.wanted, (labels for _, labels in self.batches)))

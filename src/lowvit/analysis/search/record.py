@@ -1,8 +1,8 @@
-"""search.json: what a search has measured so far. A stopped search continues from it, and the report draws it."""
+"""search.json: what a search has measured so far. The report draws it."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -11,13 +11,12 @@ from lowvit.analysis.search.goal import Goal
 from lowvit.export.sizes import SizedFormat
 from lowvit.tasks.drop import Drop
 
-FILE, VERSION = "search.json", 1
+FILE, VERSION = "search.json", 2
 
 
 @dataclass(frozen=True)
 class Candidate:
-    rung: int  # how many widenings it has had
-    is_refitted: bool  # or else a draft
+    kind: Literal["int8", "trial", "draft", "refit"]  # the last two are of version 1
     bytes: Annotated[int, Meta(gt=0)]
     mean_bits: float
     drop: Drop  # on the held-out images
@@ -36,12 +35,11 @@ class Exported:
 
 @dataclass
 class Record:
-    asked: str  # a digest of all that decides the result
+    asked: str | None  # a digest of all that decides the result
     goal: Goal
     format: SizedFormat
     weights: str | None = None  # the float model's digest
     held_out: int = 0
-    harms: dict[str, dict[int, float]] = field(default_factory=dict)
     candidates: list[Candidate] = field(default_factory=list)  # the first is int8
     chosen: Candidate | None = None
     exported: Exported | None = None
@@ -57,11 +55,24 @@ class Record:
         files.write_json(run / FILE, {"version": VERSION} | asdict(self))
 
 
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Its digest cannot be made again, and an unfinished search starts its trials anew."""
+    if not stored["chosen"]:
+        return stored | {"asked": None, "candidates": []}
+    first = stored["candidates"][0]
+
+    def with_kind(candidate: dict[str, Any]) -> dict[str, Any]:
+        return candidate | {"kind": "int8" if candidate == first else "refit" if candidate["is_refitted"] else "draft"}
+
+    tried = list(map(with_kind, stored["candidates"]))
+    return stored | {"asked": None, "candidates": tried, "chosen": with_kind(stored["chosen"])}
+
+
 def read_record(run: Path) -> Record | None:
     if not (path := run / FILE).exists():
         return None
     stored = files.read_json(path)
-    files.check_version(path, stored.get("version"), VERSION)
-    with files.reading(path, TypeError, AttributeError):  # JSON's keys are text
-        stored["harms"] = {name: {int(k): v for k, v in own.items()} for name, own in stored.get("harms", {}).items()}
+    if files.check_version(path, stored.get("version"), VERSION) == 1:
+        with files.reading(path, TypeError, KeyError, IndexError):
+            stored = _from_version_1(stored)
     return files.typed(path, stored, Record)

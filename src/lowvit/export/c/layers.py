@@ -15,7 +15,7 @@ _HIDDEN = -1e4  # no lower mask changes a softmax
 def check_quantizers(model: nn.Module) -> None:
     layers = quantized_layers(model)
     if not layers:
-        raise refused("a float model", "Quantize it with `lowvit train --wbits 4 --abits 4`, or export it as ONNX.")
+        raise refused("a float model", "Quantize it with `lowvit quantize`, or export it as ONNX.")
     floats = [f"{name}.{op}" for name, layer in layers.items() for op in layer.OPERANDS if op not in layer.plan.specs]
     if floats:
         raise refused(f"operands in float: {some(floats)}", "Give them 8 bits or fewer, or export it as ONNX.")
@@ -51,14 +51,15 @@ def weighted_steps(name: str, layer: Weighted, source: View) -> tuple[Rows, Line
             for given, default in ((mixer.scale, 1.0), (mixer.shift, 0.0))
         )
         encode.scale = encode.scale.repeat_interleave(weight.shape[1] // len(encode.scale))
-        encode.shift = encode.shift.expand(weight.shape[1])
+        encode.shift = encode.shift.repeat_interleave(weight.shape[1] // len(encode.shift))
     quantizer = layer.weight_quantizer
     codes, scale = quantizer.codes(weight), quantizer.grid(weight).step.flatten().double()
     shift = torch.zeros_like(scale) if layer.bias is None else layer.bias.double()
     if not encode.target.by_token:
         scale = scale * encoding.step
         shift = shift - scale * encoding.zero * codes.sum(1)
-    bits, target = quantizer.align(quantizer.bits(), weight).flatten().long(), Matrix(rows, len(weight))
+    bits = None if quantizer.spec.coded else quantizer.align(quantizer.bits(), weight).flatten().long()
+    target = Matrix(rows, len(weight))
     return encode, Linear(name, layer, encode.target, target, rows, codes.to(torch.int8), bits, scale, shift)
 
 

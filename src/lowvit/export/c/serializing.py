@@ -16,7 +16,7 @@ VERSION = 2
 Fields = dict[str, Any]
 _LOG2_E = math.log2(math.e)
 _OPERATORS = (Rows, Linear, Attention)
-_SPACES = "NOWHERE IN_WORKSPACE IN_WEIGHTS IN_OUTPUTS IN_IMAGE".split()
+_SPACES = "NOWHERE IN_WORKSPACE IN_WEIGHTS IN_OUTPUTS IN_IMAGE IN_DECODED".split()
 _FUNCTIONS = "IDENTITY GELU GELU_TANH QUICK_GELU RELU SILU TANH".split()
 _ENCODINGS = "AS_FLOATS FIXED BY_SIZE BY_RANGE".split()
 
@@ -37,6 +37,7 @@ class _Writer:
         matrices = [matrix for matrix, _ in program.outputs.values()]
         *starts, self.output_floats = accumulate((matrix.rows * matrix.width for matrix in matrices), initial=0)
         self.outputs = dict(zip(matrices, starts, strict=True))
+        self.is_coded = any(isinstance(step, Linear) and step.bits is None for step in program.steps)
 
     def place(self, matrix: Matrix | None, row: int = 0, column: int = 0) -> Fields:
         if matrix is None or matrix.patch:
@@ -44,7 +45,10 @@ class _Writer:
         if matrix in self.outputs:
             space, start, stride = "IN_OUTPUTS", 4 * self.outputs[matrix], matrix.width
         elif matrix.values is not None:
-            space, start, stride = "IN_WEIGHTS", self.weights.floats(matrix.values), stride_of(matrix)
+            coded, stride = self.weights.coded_floats(matrix.values) if self.is_coded else None, stride_of(matrix)
+            space, start = (
+                ("IN_WEIGHTS", self.weights.floats(matrix.values)) if coded is None else ("IN_DECODED", coded)
+            )
         else:
             space, start, stride = "IN_WORKSPACE", self.memory.starts[matrix], stride_of(matrix)
         return _place(space, start + (row * stride + column) * (1 if matrix.encoding else 4), stride)
@@ -85,6 +89,7 @@ class _Writer:
 
     def linear(self, step: Linear) -> Fields:
         assert step.source.encoding
+        codes, bits = step.codes, step.bits
         return {
             "rows": step.rows,
             "inputs": step.source.width,
@@ -92,8 +97,9 @@ class _Writer:
             "source": self.place(step.source),
             "tokens": self.tokens(step.source),
             "top": int(step.source.encoding.top),
-            "panels": self.weights.panels(step.codes, step.bits),
-            "rounds": rounds_for(step.source.encoding.top, step.codes.numpy()),
+            "is_decoded": bits is None,
+            "panels": self.weights.coded_panels(codes) if bits is None else self.weights.panels(codes, bits),
+            "rounds": self.weights.integers(rounds_for(step.source.encoding.top, codes.numpy())),
             "scale": self.weights.floats(step.scale),
             "shift": self.weights.floats(step.shift),
             "totals": self.weights.floats(step.codes.sum(1) if step.source.by_token else None),
@@ -153,5 +159,5 @@ def serialize(program: Program, card: Card, memory: Memory) -> tuple[bytes, dict
     steps = writer.weights.add(_words([writer.step(step) for step in program.steps]))
     sizes = dict(zip(("channels", "height", "width"), card.preprocessing.shape, strict=True))
     sizes |= {"output_floats": writer.output_floats, "shared_bytes": memory.bytes, "thread_bytes": memory.thread_bytes}
-    content = writer.weights.finished(_words([VERSION, sizes, len(program.steps), steps]))
-    return content, sizes | {"weights_bytes": len(content)}
+    content, room = writer.weights.finished(_words([VERSION, sizes, len(program.steps), steps]))
+    return content, sizes | {"weights_bytes": len(content), "room_bytes": room}

@@ -94,8 +94,8 @@ class Linear:
     target: Matrix
     rows: int
     codes: Tensor  # int8 (outputs, inputs)
-    bits: Tensor  # this and the next two are for each output
-    scale: Tensor
+    bits: Tensor | None  # for each output, unless the codes are entropy-coded
+    scale: Tensor  # this and the shift are for each output
     shift: Tensor
     function: str = "IDENTITY"
     addend: Matrix | None = None

@@ -1,12 +1,15 @@
 """weights.bin: codes at their true width in the kernels' order, the steps, and the floats and tables they read."""
 
 import hashlib
+import struct
 
 import numpy as np
 from torch import Tensor
 
 from lowvit import seals
+from lowvit.export.c.coded import CodedParts
 from lowvit.export.c.steps import refused
+from lowvit.export.coding import as_codes
 
 PANEL, GROUP, RUN, CACHE_LINE = 16, 4, 32, 64  # as in steps.h
 _START = b"lowvit weights\n\0" + seals.BLANK.encode().ljust(32, b"\0")  # of the header in steps.h
@@ -40,16 +43,19 @@ def rounds_for_any(top: float, largest: float) -> int:
     return int(_LARGEST_SUM // (2 * top * largest))
 
 
-def rounds_for(top: int, codes: np.ndarray) -> int:
-    """The same for known weights. Few are large and half are negative, so far more rounds are safe for any input."""
-    pairs = _pad(codes, GROUP).astype(np.int16).reshape(len(codes), -1, 2, 2)
+def rounds_for(top: int, codes: np.ndarray) -> np.ndarray:
+    """The same for each panel of known weights. Few are large and half are negative, so far more rounds are safe."""
+    pairs = _pad(codes, PANEL, GROUP).astype(np.int16)
+    pairs = pairs.reshape(len(pairs), -1, 2, 2)
     sides = np.stack([side[..., 0] + side[..., 1] for side in (pairs.clip(min=0), (-pairs).clip(min=0))])
     totals = np.pad(sides.cumsum(2, dtype=np.int32), [(0, 0), (0, 0), (1, 0), (0, 0)])
-    groups = pairs.shape[1]
+    groups, found = pairs.shape[1], np.zeros(len(pairs) // PANEL, np.int32)
     for rounds in sorted({-(-groups // parts) for parts in range(1, groups + 1)}, reverse=True):
-        if top * int(np.diff(totals[:, :, [*range(0, groups, rounds), groups]], axis=2).max()) <= _LARGEST_SUM:
-            return rounds
-    return 0
+        sums = np.diff(totals[:, :, [*range(0, groups, rounds), groups]], axis=2).reshape(2, len(found), -1)
+        found[(found == 0) & (top * sums.max((0, 2)) <= _LARGEST_SUM)] = rounds
+        if found.all():
+            break
+    return found
 
 
 def fletcher(content: bytes) -> bytes:
@@ -68,6 +74,7 @@ class Weights:
 
     def __init__(self) -> None:
         self.content, self.positions = bytearray(2 * CACHE_LINE), dict[bytes, int]()  # with room for the header
+        self.coded = CodedParts()
 
     def add(self, part: bytes) -> int:
         if (key := hashlib.sha256(part).digest()) not in self.positions:
@@ -80,8 +87,8 @@ class Weights:
     def floats(self, values: Tensor | None, multiple: int = PANEL) -> int:
         return 0 if values is None else self.add(_pad(values.numpy().astype("<f4"), multiple).tobytes())
 
-    def integers(self, values: Tensor | None) -> int:
-        return 0 if values is None else self.add(values.numpy().astype("<i4").tobytes())
+    def integers(self, values: Tensor | np.ndarray | None) -> int:
+        return 0 if values is None else self.add(np.asarray(values, "<i4").tobytes())
 
     def panels(self, codes: Tensor, bits: Tensor) -> int:
         """The position of their table. A panel is as wide as its widest row."""
@@ -89,7 +96,34 @@ class Weights:
         packed = [pack_panel(panel, width) for panel, width in zip(np.split(rows, len(widths)), widths, strict=True)]
         return self.add(np.cumsum([self.add(b"".join(packed)), *map(len, packed)]).astype("<u4").tobytes())
 
-    def finished(self, header: bytes) -> bytes:
-        """``header`` is its fields after the checksum. There is room for a vector to be read past the last part."""
-        summed = header.ljust(CACHE_LINE, b"\0") + self.content[2 * CACHE_LINE :] + bytes(CACHE_LINE)
-        return _START + fletcher(summed) + summed
+    def coded_panels(self, codes: Tensor) -> int:
+        """The same, for positions among the decoded parts. A panel is as wide as its largest code."""
+        rows = _pad(codes.numpy(), PANEL, RUN)
+        if (key := hashlib.sha256(b"coded %d %s" % (len(rows), rows.tobytes())).digest()) not in self.positions:
+            first = len(self.coded.ends) - 1
+            for panel in np.split(rows, len(rows) // PANEL):
+                self.coded.add_panel(panel, max(int(panel.max()), ~int(panel.min()), 1).bit_length() + 1)
+            self.positions[key] = self.add(np.array(self.coded.ends[first:], "<u4").tobytes())
+        return self.positions[key]
+
+    def coded_floats(self, values: Tensor) -> int | None:
+        """Their position among the decoded parts, if they are whole numbers of steps."""
+        if found := as_codes(values.numpy()):
+            start = self.coded.ends[-1]
+            self.coded.add_floats(_pad(found[0], PANEL), found[1])
+            return start
+        return None
+
+    def finished(self, header: bytes) -> tuple[bytes, int]:
+        """The file and the room that it needs. ``header`` is its fields from the checksum up to the coded parts'."""
+        coded = self.coded.finished()
+        parts = [self.add(part) if part else 0 for part in (coded.parts, coded.tables)]
+        plain = len(self.content) + CACHE_LINE  # a vector may be read past the last part
+        stream = coded.stream and coded.stream.ljust(padded(len(coded.stream) + 2, CACHE_LINE), b"\0")
+        behind = max(coded.reach + len(stream) - len(coded.stream), len(stream))
+        room = padded(plain + behind + 2 * CACHE_LINE, CACHE_LINE) if stream else 0
+        if max(room, plain) >= 2**32:
+            raise refused("weights of 4 GB or more", "Use fewer bits.")
+        header += struct.pack("<7I", plain, self.coded.ends[-1], room, len(self.coded.records), *parts, coded.lanes)
+        summed = header + self.content[2 * CACHE_LINE :] + bytes(CACHE_LINE) + stream
+        return _START + fletcher(summed) + summed, room

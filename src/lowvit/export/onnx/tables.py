@@ -1,4 +1,4 @@
-"""Store a constant that repeats itself as a table and an index. Runtimes expand it once, on loading.
+"""Store a constant as a table and an index, or as codes and steps. Runtimes expand it once, on loading.
 
 torch's exporter writes out Swin's masks and position biases in full, which is an eighth of a 4-bit file.
 """
@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from lowvit.export.coding import as_codes
 from lowvit.export.onnx.builder import Builder
 
 _LEAST_VALUES = 4096
@@ -27,9 +28,12 @@ def as_table(g: Builder, constant: onnx.TensorProto) -> bool:
             index = np.array([places.setdefault(line.tobytes(), len(places)) for line in lines], np.int32)
             choices.append((matrix.take(np.unique(index, return_index=True)[1], axis), index, axis))
     choices = [choice for choice in choices if 2 * (choice[0].size + choice[1].size) <= values.size]
-    if not choices:
+    if choices:
+        table, index, axis = min(choices, key=lambda choice: choice[0].size + choice[1].size)
+        g("Reshape", g("Gather", table, index, axis=axis), shape)
+    elif len(shape) > 1 and (found := as_codes(values)):
+        g("Reshape", g("Mul", g("Cast", found[0], to=TensorProto.FLOAT), found[1][:, None]), shape)
+    else:
         return False
-    table, index, axis = min(choices, key=lambda choice: choice[0].size + choice[1].size)
-    g("Reshape", g("Gather", table, index, axis=axis), shape)
     g.nodes[-1].output[0] = constant.name
     return True

@@ -68,7 +68,8 @@ def _dialect(format: str, model: nn.Module, batch_size: int | None) -> Dialect:
     dialect = DIALECTS[format]
     if dialect.target and (reasons := misfits(plan_of(model), dialect.target)):
         raise LowvitError(
-            f"--format {format} cannot hold {reasons}. Make the model with `lowvit train --target {dialect.target}`."
+            f"--format {format} cannot hold {reasons}. Make the model with `lowvit train --target {dialect.target}`"
+            + (", or `lowvit quantize --format qdq`." if format == "qdq" else ".")
         )
     if dialect.package and not find_spec(dialect.package):
         raise LowvitError(f"--format {format} needs {dialect.package}. Run `pip install 'lowvit[{dialect.package}]'`.")

@@ -17,7 +17,7 @@ FOR_avx2 = -mavx2 $(FOR_x86)
 FOR_avx512 = -mavx512f -mavx512bw -mavx512vnni $(FOR_x86)
 FOR_neon_dot = -march=armv8.2-a+dotprod
 
-RUNTIME = runtime/lowvit.o runtime/check.o $(KERNELS:%=runtime/%.o)
+RUNTIME = runtime/lowvit.o runtime/check.o runtime/decode.o $(KERNELS:%=runtime/%.o)
 
 all: run libmodel.so
 

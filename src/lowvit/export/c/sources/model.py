@@ -28,6 +28,8 @@ class _Network(ctypes.Structure):
         *((name, c_void_p) for name in ("outputs", "classes")),
         *((name, c_size_t) for name in ("output_floats", "weights_bytes", "shared_bytes", "thread_bytes")),
         ("checksum", c_uint64 * 2),
+        ("room_bytes", c_size_t),
+        ("room", c_void_p),
     )
 
 
@@ -44,9 +46,16 @@ class Model:
         c.lowvit_workspace_bytes.restype = c_size_t
         self.network, self.handle, card = _Network(), (c_void_p * 3)(), read_card(folder)
         self.weights = np.fromfile(Path(folder, "weights.bin"), np.uint8)
-        described = ctypes.byref(self.network), pointer(self.weights), c_size_t(len(self.weights))
-        self._check(c.lowvit_describe(*described))
-        self._check(c.lowvit_open(self.handle, *described, kernels and kernels.encode()))
+        network, size = ctypes.byref(self.network), len(self.weights)
+        self._check(c.lowvit_describe(network, pointer(self.weights), c_size_t(size)))
+        if self.network.room_bytes:  # coded weights are decoded in place, from the end of their room
+            room = np.zeros(self.network.room_bytes + 64, np.uint8)
+            room = room[-room.ctypes.data % 64 :][: self.network.room_bytes]
+            room[-size:] = self.weights
+            self.weights, self.network.room = room[-size:], room.ctypes.data
+        self._check(
+            c.lowvit_open(self.handle, network, pointer(self.weights), c_size_t(size), kernels and kernels.encode())
+        )
         self.kernels, self.shapes = c.lowvit_kernels_name(self.handle).decode(), card["outputs"]
         is_whole = sum(map(math.prod, self.shapes.values())) == self.network.output_floats
         if card["checksum"] != "{:016x}{:016x}".format(*self.network.checksum) or not is_whole:

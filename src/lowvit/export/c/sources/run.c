@@ -67,6 +67,15 @@ static void check_replaceable(const char *path) {
     fail("%s exists and is not an output of this model, so it is not replaced. Choose another name.", path);
 }
 
+// Coded weights are read into the end of their room, so that they and their decoded form are never both in memory.
+static const void *into_room(int file, const char *path, size_t bytes) {
+  uint8_t *start = (uint8_t *)model_network.room + model_network.room_bytes - bytes;
+  for (ssize_t got, done = 0; (size_t)done < bytes; done += got)
+    if ((got = read(file, start + done, bytes - done)) <= 0)
+      fail("Could not read %s: %s.", path, got ? strerror(errno) : "it is cut short");
+  return start;
+}
+
 static const void *map_weights(const char *path, size_t *bytes) {
   struct stat facts;
   int file = open(path, O_RDONLY | O_NONBLOCK);
@@ -74,7 +83,9 @@ static const void *map_weights(const char *path, size_t *bytes) {
     fail("Could not read %s: %s. Name the weights with -w.", path, strerror(errno));
   if (!S_ISREG(facts.st_mode) || !facts.st_size)
     fail("%s is empty or not a file. Name the weights with -w.", path);
-  const void *weights = mmap(NULL, *bytes = facts.st_size, PROT_READ, MAP_PRIVATE, file, 0);
+  *bytes = facts.st_size;
+  const int is_coded = model_network.room_bytes && *bytes == model_network.weights_bytes;
+  const void *weights = is_coded ? into_room(file, path, *bytes) : mmap(NULL, *bytes, PROT_READ, MAP_PRIVATE, file, 0);
   if (weights == MAP_FAILED)
     fail("Could not map %s: %s.", path, strerror(errno));
   close(file);

@@ -75,6 +75,27 @@ INLINE void narrow_tile(const product *p, const uint8_t *codes, const int8_t *pa
                   false);
 }
 
+// Where few pairs fit in 16 bits, it is cheaper to widen each at once than to store sums so often.
+INLINE void medium_tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows) {
+  const size_t stride = p->code_stride;
+  words totals[TILE_ROWS][2];
+  UNROLLED for (int row = 0; row < rows; row++) totals[row][0] = totals[row][1] = (words){0};
+  for (const int8_t *end = panel + p->groups * GROUP_BYTES; panel != end; panel += GROUP_BYTES, codes += GROUP) {
+    UNROLLED for (int row = 0; row < rows; row++) {
+      const __m256i a = broadcast_group(codes + row * stride);
+      UNROLLED for (int half = 0; half < 2; half++) {
+        const __m256i pairs = _mm256_maddubs_epi16(a, load_bytes(panel + 32 * half));
+        totals[row][half] += (words)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+        KEEP_IN_REGISTER(totals[row][half]);
+      }
+    }
+  }
+  UNROLLED for (int row = 0; row < rows; row++) {
+    UNROLLED for (int half = 0; half < 2; half++)
+        put_sums(sums + row * p->sum_stride + half * LANES, (__m256i)totals[row][half], true);
+  }
+}
+
 // A pair of 8-bit products overflows 16 bits, so the even and the odd inputs are multiplied apart, as 16-bit numbers.
 INLINE void wide_tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows) {
   enum { AT_ONCE = 64 };
@@ -113,8 +134,10 @@ INLINE void wide_tile(const product *p, const uint8_t *codes, const int8_t *pane
 
 INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
   (void)panels;
-  if (p->rounds > 1)
+  if (p->rounds > 3)
     narrow_tile(p, codes, panel, sums, rows);
+  else if (p->rounds)
+    medium_tile(p, codes, panel, sums, rows);
   else
     wide_tile(p, codes, panel, sums, rows);
 }

@@ -25,7 +25,7 @@ static bool is_top(float code) { return code >= 1 && code <= 255; }
 static bool is_function(activation function) { return within(function, IDENTITY, TANH); }
 
 static bool has_words(file f, stored at, int64_t count) {
-  return at && at % 4 == 0 && at + 4 * (uint64_t)count <= f.network->weights_bytes;
+  return at && at % 4 == 0 && at + 4 * (uint64_t)count <= header_of(f.weights)->plain_bytes;
 }
 
 // How many entries a table reaches: its largest plus 1, and at least 1. It is 0 for a table that is wrong.
@@ -45,7 +45,8 @@ static int64_t reach_of(file f, stored table, int64_t count, int32_t lowest) {
 static bool holds(file f, place p, int64_t rows, int64_t columns, int element_bytes) {
   const uint64_t bytes = p.in == IN_WORKSPACE ? f.network->shared_bytes
                          : p.in == IN_OUTPUTS ? f.network->output_floats * sizeof(float)
-                         : p.in == IN_WEIGHTS ? f.network->weights_bytes
+                         : p.in == IN_WEIGHTS ? header_of(f.weights)->plain_bytes
+                         : p.in == IN_DECODED ? header_of(f.weights)->decoded_bytes
                                               : 0;
   return is_count(rows) && within(p.stride, 0, MOST_COUNT) && p.at % element_bytes == 0 &&
          p.at + (uint64_t)((rows - 1) * p.stride + columns) * element_bytes <= bytes;
@@ -54,7 +55,7 @@ static bool holds(file f, place p, int64_t rows, int64_t columns, int element_by
 static bool can_read(file f, place p, int64_t rows, int64_t columns) { return holds(f, p, rows, columns, 4); }
 
 static bool can_write(file f, place p, int64_t rows, int64_t columns) {
-  return p.in != IN_WEIGHTS && can_read(f, p, rows, columns);
+  return p.in != IN_WEIGHTS && p.in != IN_DECODED && can_read(f, p, rows, columns);
 }
 
 static bool holds_codes(file f, place p, int64_t rows, int64_t columns) {
@@ -113,12 +114,13 @@ static bool has_panels(file f, const linear_step *s) {
     if (bytes % bytes_a_bit || !within(bytes / bytes_a_bit, 2, 8))
       return false;
   }
-  return starts[count] <= f.network->weights_bytes;
+  const header *h = header_of(f.weights);
+  return starts[count] <= (s->is_decoded ? h->decoded_bytes : h->plain_bytes) && reach_of(f, s->rounds, count, 0);
 }
 
 static bool check_linear(file f, const linear_step *s) {
   if (!is_count(s->rows) || !within(s->inputs, 1, MOST_TERMS) || !is_count(s->outputs) || !is_top(s->top) ||
-      !within(s->rounds, 0, MOST_COUNT) || !is_function(s->function))
+      !is_function(s->function))
     return false;
   const int outputs = padded(s->outputs, PANEL);
   const int64_t targets = s->table ? reach_of(f, s->table, s->rows, -1) : s->rows;
@@ -176,15 +178,53 @@ static bool check_attention(file f, const attention_step *s) {
   }
 OPERATORS(CHECKER)
 
+static bool has_code_tables(file f, uint64_t at) {
+  const uint32_t end = header_of(f.weights)->plain_bytes;
+  for (int i = 0; i < CODE_TABLES; i++) {
+    if (at % 2 || at + 4 > end)
+      return false;
+    const int symbols = ((const uint16_t *)(f.weights + at))[1];
+    if (!symbols || (at += 2 * (3 + symbols)) > end)
+      return false;
+  }
+  return true;
+}
+
+static bool check_parts(file f) {
+  const header *h = header_of(f.weights);
+  if (!within(h->plain_bytes, sizeof(header), f.network->weights_bytes) || h->plain_bytes % CACHE_LINE)
+    return false;
+  if (!h->room_bytes)
+    return !h->decoded_bytes;
+  if (!within(h->lanes, 1, MOST_LANES) || (uint64_t)h->plain_bytes + 4 * h->lanes >= f.network->weights_bytes ||
+      !has_words(f, h->parts, (int64_t)h->part_count * (sizeof(coded_part) / 4)) || !has_code_tables(f, h->code_tables))
+    return false;
+  uint64_t bytes = 0;
+  for (const coded_part *p = (const coded_part *)(f.weights + h->parts), *end = p + h->part_count; p < end; p++) {
+    if (p->bits != FLOAT_BITS && (!within(p->bits, 2, 8) || p->codes % (RUN * PANEL)))
+      return false;
+    for (int i = 0; i < PANEL; i++)
+      if (p->tables[i] >= CODE_TABLES)
+        return false;
+    bytes += (uint64_t)p->codes * p->bits / 8;
+    if (bytes > h->decoded_bytes)
+      return false;
+  }
+  return bytes == h->decoded_bytes && h->room_bytes % CACHE_LINE == 0 &&
+         bytes + h->plain_bytes + 2 * CACHE_LINE <= h->room_bytes &&
+         CACHE_LINE + (uint64_t)f.network->weights_bytes <= h->room_bytes;
+}
+
 static bool check_steps(const lowvit_network *network, const void *weights) {
 #define ENTRY(name) name##_checker,
   static uint64_t (*const checkers[])(file, stored) = {OPERATORS(ENTRY)};
   const header *h = header_of(weights);
   const file f = {weights, network};
-  if ((h->channels != 1 && h->channels != 3) || !within(h->height, 1, MOST_SIDE) || !within(h->width, 1, MOST_SIDE) ||
-      !within(h->output_floats, 1, MOST_BYTES / sizeof(float)) || h->shared_bytes > MOST_BYTES ||
-      h->thread_bytes > MOST_BYTES || (h->shared_bytes | h->thread_bytes) % CACHE_LINE ||
-      !within(h->step_count, 1, MOST_STEPS) || !has_words(f, h->steps, h->step_count * (sizeof(step) / 4)))
+  if (!check_parts(f) || (h->channels != 1 && h->channels != 3) || !within(h->height, 1, MOST_SIDE) ||
+      !within(h->width, 1, MOST_SIDE) || !within(h->output_floats, 1, MOST_BYTES / sizeof(float)) ||
+      h->shared_bytes > MOST_BYTES || h->thread_bytes > MOST_BYTES ||
+      (h->shared_bytes | h->thread_bytes) % CACHE_LINE || !within(h->step_count, 1, MOST_STEPS) ||
+      !has_words(f, h->steps, h->step_count * (sizeof(step) / 4)))
     return false;
   for (const step *s = steps_of(weights), *end = s + h->step_count; s < end; s++) {
     const uint64_t bytes = s->kind < sizeof checkers / sizeof *checkers ? checkers[s->kind](f, s->fields) : 0;
@@ -213,7 +253,8 @@ lowvit_status lowvit_describe(lowvit_network *network, const void *weights, size
                           .weights_bytes = bytes,
                           .shared_bytes = h->shared_bytes,
                           .thread_bytes = h->thread_bytes,
-                          .checksum = {sum, sum_of_sums}};
+                          .checksum = {sum, sum_of_sums},
+                          .room_bytes = h->room_bytes};
   if (memcmp(h->mark, MARK, sizeof MARK) || memcmp(h->checksum, found.checksum, sizeof h->checksum))
     return LOWVIT_WRONG_WEIGHTS;
   if (h->version != VERSION || !check_steps(&found, weights))

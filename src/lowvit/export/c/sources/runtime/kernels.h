@@ -3,11 +3,15 @@
 
 INLINE const void *in_weights(const worker *w, stored at) { return at ? w->weights + at : NULL; }
 
+INLINE const uint8_t *decoded_parts(const worker *w) { return w->weights + header_of(w->weights)->plain_bytes; }
+
 INLINE void *locate(const worker *w, place p) {
   if (p.in == IN_WORKSPACE)
     return w->workspace + p.at;
   if (p.in == IN_OUTPUTS)
     return (uint8_t *)w->outputs + p.at;
+  if (p.in == IN_DECODED)
+    return (void *)(decoded_parts(w) + p.at);
   return p.in == IN_WEIGHTS ? (void *)(w->weights + p.at) : NULL;
 }
 

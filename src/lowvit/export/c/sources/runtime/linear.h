@@ -103,7 +103,8 @@ static void finish(const worker *w, const linear_step *s, block b) {
 
 // The next strip comes from memory a part at a time, while this one is multiplied.
 INLINE void fetch_weights(const worker *w, size_t start, size_t bytes) {
-  for (size_t at = start; at < start + bytes && at < w->network->weights_bytes; at += CACHE_LINE)
+  const size_t end = (size_t)header_of(w->weights)->plain_bytes + header_of(w->weights)->decoded_bytes;
+  for (size_t at = start; at < start + bytes && at < end; at += CACHE_LINE)
     PREFETCH(w->weights + at);
 }
 
@@ -131,23 +132,28 @@ static void run_linear(const worker *w, const linear_step *s) {
   int32_t *sums = (int32_t *)(w->scratch + at.sums);
   const uint8_t *codes = locate(w, s->source);
   const uint32_t *starts = in_weights(w, s->panels);
-  const product p = {s->source.stride,           STRIP,     (size_t)runs * RUN * PANEL,
-                     parts_of(s->inputs, GROUP), s->rounds, s->top};
+  const int32_t *rounds = in_weights(w, s->rounds);
+  const size_t base = s->is_decoded ? header_of(w->weights)->plain_bytes : 0;
+  product p = {s->source.stride, STRIP, (size_t)runs * RUN * PANEL, parts_of(s->inputs, GROUP), 0, s->top};
   const int64_t tiles = parts_of(s->rows, TILE_ROWS);
   EACH_TASK (task, w, chunks * strips) {
     const int chunk = task / strips, column = task % strips * STRIP, count = least(STRIP, outputs - column) / PANEL;
     for (int i = 0; i < count; i++) {
       const uint32_t *start = starts + column / PANEL + i;
-      widen(w->weights + start[0], start[1] - start[0], panels + i * p.panel_stride, runs);
+      widen(w->weights + base + start[0], start[1] - start[0], panels + i * p.panel_stride, runs);
     }
     const int end = least((int)(tiles * (chunk + 1) / chunks) * TILE_ROWS, s->rows);
     const int first = (int)(tiles * chunk / chunks) * TILE_ROWS, blocks = parts_of(end - first, BLOCK);
     const size_t next = starts[column / PANEL + count], bytes = next - starts[column / PANEL];
     for (int i = 0, row = first; i < blocks; i++, row += BLOCK) {
       const block b = {sums, {row, least(row + BLOCK, end)}, column, count * PANEL};
-      fetch_weights(w, next + bytes / blocks * i, bytes / blocks);
+      fetch_weights(w, base + next + bytes / blocks * i, bytes / blocks);
       fetch_target(w, s, b);
-      multiply(&p, codes + (size_t)row * p.code_stride, panels, sums, b.rows.end - row, count);
+      for (int panel = 0; panel < count; panel += TILE_PANELS) { // kernels with wider tiles have no use for rounds
+        p.rounds = rounds[column / PANEL + panel];
+        multiply(&p, codes + (size_t)row * p.code_stride, panels + panel * p.panel_stride, sums + panel * PANEL,
+                 b.rows.end - row, least(TILE_PANELS, count - panel));
+      }
       finish(w, s, b);
     }
   }

@@ -37,7 +37,7 @@ static int usable_kernels(const kernel_set *sets[3]) {
 static bool is_same(const lowvit_network *a, const lowvit_network *b) {
   return a->checksum[0] == b->checksum[0] && a->checksum[1] == b->checksum[1] && a->channels == b->channels &&
          a->height == b->height && a->width == b->width && a->output_floats == b->output_floats &&
-         a->shared_bytes == b->shared_bytes && a->thread_bytes == b->thread_bytes;
+         a->shared_bytes == b->shared_bytes && a->thread_bytes == b->thread_bytes && a->room_bytes == b->room_bytes;
 }
 
 lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, const void *weights, size_t bytes,
@@ -56,12 +56,17 @@ lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, co
   if (!is_same(network, &found))
     return LOWVIT_WRONG_WEIGHTS;
   const kernel_set *sets[3];
-  for (int i = usable_kernels(sets) - 1; i >= 0; i--)
-    if (!kernels || !strcmp(kernels, sets[i]->name)) {
-      *model = (lowvit_model){network, weights, sets[i]};
-      return LOWVIT_OK;
-    }
-  return LOWVIT_NO_SUCH_KERNELS;
+  int chosen = usable_kernels(sets) - 1;
+  while (chosen >= 0 && kernels && strcmp(kernels, sets[chosen]->name))
+    chosen--;
+  if (chosen < 0)
+    return LOWVIT_NO_SUCH_KERNELS;
+  if (network->room_bytes && (!network->room || (uintptr_t)network->room % sizeof(float)))
+    return LOWVIT_NO_ROOM;
+  if (network->room_bytes && !(weights = lowvit_decoded(network, weights)))
+    return LOWVIT_WRONG_WEIGHTS;
+  *model = (lowvit_model){network, weights, sets[chosen]};
+  return LOWVIT_OK;
 }
 
 const char *lowvit_kernels_name(const lowvit_model *model) {
@@ -239,6 +244,8 @@ const char *lowvit_message(lowvit_status status) {
     return "The weights hold steps that this runtime cannot run safely. Export the model again.";
   case LOWVIT_NOT_FINITE:
     return "The image holds values that are not finite.";
+  case LOWVIT_NO_ROOM:
+    return "These weights are coded. Set the network's room to room_bytes of zeros, as from calloc.";
   }
   return "This is not a status.";
 }

@@ -1,5 +1,5 @@
-// Runs a model that lowvit exported. Nothing here allocates memory or keeps state, so any number of calls may run at
-// once, each on its own workspace.
+// Runs a model that lowvit exported. Nothing here allocates memory, and any number of calls may run at once, each on
+// its own workspace.
 #ifndef LOWVIT_H
 #define LOWVIT_H
 
@@ -24,6 +24,7 @@ typedef enum {
   LOWVIT_THREAD_FAILED,
   LOWVIT_BAD_STEPS,
   LOWVIT_NOT_FINITE,
+  LOWVIT_NO_ROOM,
 } lowvit_status;
 
 typedef struct {
@@ -40,6 +41,8 @@ typedef struct {
   const char *const *classes; // in UTF-8
   size_t output_floats, weights_bytes, shared_bytes, thread_bytes;
   uint64_t checksum[2];
+  size_t room_bytes; // that coded weights take once they are decoded, or 0
+  void *room;        // so many bytes, which start as zeros and serve this model alone
 } lowvit_network;
 
 // What lowvit_open fills in. Threads may share it.
@@ -49,12 +52,15 @@ typedef struct {
   const struct lowvit_kernels *kernels;
 } lowvit_model;
 
-// For a program without a model.c: checks the content of any weights.bin, and fills in all of `network` but its outputs
-// and classes, which card.json lists.
+// For a program without a model.c: checks the content of any weights.bin, and fills in all of `network` but its room,
+// and its outputs and classes, which card.json lists.
 lowvit_status lowvit_describe(lowvit_network *network, const void *weights, size_t bytes);
 
-// Checks the content of weights.bin, which must then stay as it is. With `kernels` NULL, the fastest that this
-// processor runs are taken. Otherwise it is "plain", "avx2", "avx512-vnni", "neon" or "neon-dot".
+// Checks the content of weights.bin. With `kernels` NULL, the fastest that this processor runs are taken. Otherwise it
+// is "plain", "avx2", "avx512-vnni", "neon" or "neon-dot".
+//
+// Without a room, the content must then stay as it is. With one, the first call decodes the content into it, after
+// which the content may be freed. To spare even that memory, put it in the room's last bytes, and open it only once.
 lowvit_status lowvit_open(lowvit_model *model, const lowvit_network *network, const void *weights, size_t bytes,
                           const char *kernels);
 

@@ -23,7 +23,7 @@ enum { PANEL = 16, GROUP = 4, GROUP_BYTES = PANEL * GROUP, RUN = 32, CACHE_LINE 
 
 typedef uint32_t stored;
 typedef int32_t flag, space, activation;
-enum { NOWHERE, IN_WORKSPACE, IN_WEIGHTS, IN_OUTPUTS, IN_IMAGE };
+enum { NOWHERE, IN_WORKSPACE, IN_WEIGHTS, IN_OUTPUTS, IN_IMAGE, IN_DECODED };
 enum { IDENTITY, GELU, GELU_TANH, QUICK_GELU, RELU, SILU, TANH };
 enum { AS_FLOATS, FIXED, BY_SIZE, BY_RANGE };
 
@@ -64,9 +64,10 @@ typedef struct {
 typedef struct {
   int32_t rows, inputs, outputs;
   place source, tokens;
-  int32_t top;    // of the source's codes
-  stored panels;  // uint32: the position of each packed panel, and of the end
-  int32_t rounds; // groups over which pairs of products can be summed in 16 bits, or 0
+  int32_t top;     // of the source's codes
+  flag is_decoded; // whether the panels are among the decoded parts
+  stored panels;   // uint32: the position of each packed panel, and of the end
+  stored rounds;   // int32 for each panel: the groups over which pairs of products can be summed in 16 bits, or 0
   stored scale, shift;
   stored totals; // of each column's weights, for a source with a zero for each token
   activation function;
@@ -104,6 +105,16 @@ typedef struct {
   stored fields; // that operator's struct
 } step;
 
+// A file may end in a stream of entropy-coded parts. Decoded, they take its place, one after the other.
+enum { CODE_TABLES = 48, MOST_LANES = 4096, FLOAT_BITS = 32 };
+
+typedef struct {
+  uint32_t codes;
+  int32_t bits; // of a panel, or FLOAT_BITS for floats that are each a code times `step`
+  float step;
+  uint8_t tables[PANEL]; // of each column, whose codes come GROUP at a time
+} coded_part;
+
 typedef struct {
   char mark[16], seal[32]; // the seal is for lowvit's own use
   uint32_t checksum[4];    // Fletcher's two sums of 64 bits, over all that follows
@@ -111,6 +122,10 @@ typedef struct {
   uint32_t output_floats, shared_bytes, thread_bytes;
   int32_t step_count;
   stored steps;
+  uint32_t plain_bytes; // before the stream, which hold all that is `stored`
+  uint32_t decoded_bytes, room_bytes, part_count;
+  stored parts, code_tables;
+  int32_t lanes;
 } header;
 
 static inline const header *header_of(const void *weights) { return weights; }
@@ -118,6 +133,9 @@ static inline const header *header_of(const void *weights) { return weights; }
 static inline const step *steps_of(const void *weights) {
   return (const step *)((const uint8_t *)weights + header_of(weights)->steps);
 }
+
+// The weights with all their parts decoded, in the network's room. NULL for a wrong stream, or another model's room.
+const void *lowvit_decoded(const lowvit_network *network, const void *file);
 
 // One thread's part in one run.
 typedef struct {

@@ -12,17 +12,11 @@ import time
 from pathlib import Path
 
 import torch
-from onnxruntime.quantization import QuantType, quant_pre_process, quantize_dynamic
+from peers import write_dynamic_int8
 
 import lowvit
 from lowvit.export.exporters import quiet_session
 from lowvit.export.onnx.check import INTEGER_KERNELS, optimised_operators
-
-
-def write_dynamic_int8(source, target):
-    quant_pre_process(source, target, skip_symbolic_shape=True)
-    quantize_dynamic(target, target, ["MatMul"], weight_type=QuantType.QInt8)
-    return target
 
 
 def write_files(name, folder):

@@ -9,8 +9,10 @@ A timm name with two widths gets random weights, calibrated with --target qdq. F
 import argparse
 import os
 import statistics
+from functools import partial
 from pathlib import Path
 
+import runtime
 import torch
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.core.onnx_exec import execute_onnx
@@ -63,23 +65,22 @@ def score(name, args):
             continue
         path = args.cache / f"{format}.onnx"
         lowvit.export_onnx(model, path, format=format, batch_size=BATCH if format == "qonnx" else None)
-        for runtime, opener in RUNTIMES[format].items():
-            found = classes(opener(path), IN_QONNX if runtime == "qonnx" else len(images))
+        for runner, opener in RUNTIMES[format].items():
+            found = classes(opener(path), IN_QONNX if runner == "qonnx" else len(images))
             pairs = (own, labels), (found, labels), (found, own)
             shares = [f"{100 * (a[: len(found)] == b[: len(found)]).float().mean():.2f}" for a, b in pairs]
-            print("|", " | ".join([name, format, runtime, str(len(found)), *shares]), "|", flush=True)
+            print("|", " | ".join([name, format, runner, str(len(found)), *shares]), "|", flush=True)
 
 
 def speed(name, args):
-    import runtime  # which needs NNCF
-
     own = runtime.folder_for(name, args.cache)
     model = runtime.quantized(name, own.with_suffix(".qdq.safetensors"), target="qdq")
     if not (path := own.with_suffix(".qdq.onnx")).exists():
         lowvit.export_onnx(model, path, format="qdq", batch_size=1)
     image, peers = probe(model.card, 1).numpy(), runtime.peers_of(model.card, args.cache)
     paths = {"qdq": path, "nncf": peers / "nncf.xml"}
-    times = runtime.take_turns({kind: runtime.in_openvino(file, image, 1) for kind, file in paths.items()}, args.rounds)
+    calls = {kind: partial(runtime.in_openvino(file, 1), image) for kind, file in paths.items()}
+    times = runtime.take_turns(calls, args.rounds)
     cells = [name, openvino.float_layers(openvino.compiled(path.read_bytes()))]
     cells += [*(f"{statistics.median(each):.1f}" for each in times.values()), runtime.speedup(*times.values())]
     print("|", " | ".join(map(str, cells)), "|", flush=True)

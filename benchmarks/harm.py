@@ -114,7 +114,7 @@ def main():
         for picked in (order[:HELD_OUT], order[HELD_OUT:][: args.images])
     )
     wanted, start = float_outputs(model, name, held_out, args.cache), time.perf_counter()
-    reference = calibrate(model, images, quant, CalibrationOptions(**given), args.seed)
+    reference = calibrate(model, images, quant, CalibrationOptions(**given), args.seed).reference
     label = f"{args.model} W{args.bits[0]}A{args.bits[1]} {args.options} on {len(images)} photos"
     print(f"{label}, {time.perf_counter() - start:.0f} s: {compare(task, run(model, held_out), wanted)}", flush=True)
     if args.save:

@@ -8,7 +8,6 @@ kept in --cache, and --rounds 0 only makes them.
 
 import argparse
 import hashlib
-import os
 import re
 import statistics
 import subprocess
@@ -16,22 +15,14 @@ import time
 from functools import partial
 from pathlib import Path
 
-os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")  # which turn their telemetry off
-
-import nncf
-import onnxruntime as ort
-import openvino as ov
 import torch
-from export import write_dynamic_int8
+from peers import in_onnx_runtime, in_openvino, speedup, take_turns, write_dynamic_int8, write_nncf
 from PIL import Image
 
 import lowvit
 from lowvit.export.c.folder import write_folder
-from lowvit.export.onnx.model import open_session
 from lowvit.models.build import build
 from lowvit.models.describing import probe
-
-CORE = ov.Core()  # cores that end out of order leave signals a freed stack
 
 
 def quantized(name, kept, **options):
@@ -50,10 +41,7 @@ def write_peers(card, folder):
     stock = build(card).eval()
     lowvit.export_onnx(stock, folder / "float.onnx")
     write_dynamic_int8(folder / "float.onnx", folder / "int8.onnx")
-    images, graph = probe(stock.card, 2).numpy()[:, None], CORE.read_model(folder / "float.onnx")
-    graph.reshape(list(images[0].shape))
-    graph = nncf.quantize(graph, nncf.Dataset(list(images)), model_type=nncf.ModelType.TRANSFORMER, subset_size=2)
-    ov.save_model(graph, folder / "nncf.xml", compress_to_fp16=False)
+    write_nncf(folder / "float.onnx", folder / "nncf.xml", probe(stock.card, 2))
 
 
 def folder_for(name, cache):
@@ -75,53 +63,24 @@ def prepare(name, cache):
     return own, peers_of(model.card, cache)
 
 
-def in_onnx_runtime(path, image, threads):
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow whichever runs next
-    return partial(open_session(path, options).run, None, {"images": image})
-
-
-def in_openvino(path, image, threads):
-    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
-    return partial(CORE.compile_model(path, "CPU", settings).create_infer_request().infer, image)
-
-
-def take_turns(calls, rounds):
-    """Each is timed on its second call in a row, with warm caches and woken threads."""
-    times = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            call()
-            start = time.perf_counter()
-            call()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return times
-
-
 def peak_mebibytes(folder, size):
     """Of ./run. A child's own count of its peak would start from this process's."""
     subprocess.run(["make", "-j2", "run"], cwd=folder, check=True, capture_output=True)
     Image.new("RGB", size[::-1]).save(folder / "black.ppm")
     with subprocess.Popen(["./run", "-n", "100000", "black.ppm"], cwd=folder) as child:
-        time.sleep(1)
+        time.sleep(3)
         status = Path(f"/proc/{child.pid}/status").read_text()
         child.kill()
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
-
-
-def speedup(slower, faster):
-    low, middle, high = statistics.quantiles(a / b for a, b in zip(slower, faster, strict=True))
-    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
 
 def compare(name, own, peers, thread_counts, rounds):
     model, calls = lowvit.load(own), {}
     image = probe(model.card, 1).numpy()
     for threads in thread_counts:
-        calls[threads, "float"] = in_onnx_runtime(peers / "float.onnx", image, threads)
-        calls[threads, "int8"] = in_onnx_runtime(peers / "int8.onnx", image, threads)
-        calls[threads, "nncf"] = in_openvino(peers / "nncf.xml", image, threads)
+        calls[threads, "float"] = partial(in_onnx_runtime(peers / "float.onnx", threads), image)
+        calls[threads, "int8"] = partial(in_onnx_runtime(peers / "int8.onnx", threads), image)
+        calls[threads, "nncf"] = partial(in_openvino(peers / "nncf.xml", threads), image)
         calls[threads, "c"] = partial(model.compiled, image[0], threads)
     times = take_turns(calls, rounds)
     sizes = [path.stat().st_size / 1e6 for path in (peers / "float.onnx", peers / "int8.onnx", own / "weights.bin")]

@@ -47,9 +47,14 @@ def quantized(wbits=4, abits=4, model=None, **options):
     return lowvit.quantize(model, wbits, abits, calibration=batch, **{"calib": "ranges"} | options)
 
 
+def coded(bits=4, model=None, **options):
+    model = tiny() if model is None else model
+    return lowvit.quantize(model, bits=bits, calibration=images(32, model.card.preprocessing.size[0]), **options)
+
+
 def rotated(model, x):
     """The float model after every transform that folds into its weights."""
-    return calibrate(copy.deepcopy(model), x, QuantOptions(wbits=8), CalibrationOptions())
+    return calibrate(copy.deepcopy(model), x, QuantOptions(wbits=8), CalibrationOptions()).reference
 
 
 def write_images(folder, count, classes=CLASSES, seed=0):

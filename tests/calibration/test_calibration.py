@@ -10,7 +10,7 @@ import lowvit
 from lowvit import LowvitError
 from lowvit.calibration.fitting import fit_to_float
 from lowvit.calibration.ranges import RangeFit
-from lowvit.calibration.rounding import WeightFit
+from lowvit.calibration.refitting import WeightFit
 from lowvit.models.structure.deriving import structure_of
 from lowvit.quant.edits import edits_of
 from lowvit.quant.quantizer import Quantizer, Spec, quantizers

@@ -8,7 +8,7 @@ from helpers import cli, same, summary, tiny, weights, write_images
 
 import lowvit
 from lowvit import LowvitError, files
-from lowvit.calibration.rounding import WeightFit
+from lowvit.calibration.refitting import WeightFit
 from lowvit.checkpoint.container import ModelFile
 from lowvit.signals import Stopped
 from lowvit.training.constraints import Constraints

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from lowvit.analysis.sensitivity import operands
+from lowvit.calibration.mixers import is_wide
 from lowvit.errors import LowvitError
 from lowvit.export.sizes import Sizes
 from lowvit.quant.bitops import mixer_bitops
@@ -16,7 +17,7 @@ from lowvit.quant.targets import ONNX_WIDTHS
 
 Widths = dict[str, float]  # a mean, where heads have learned different widths
 _WEIGHT = ".weight"
-_TABLE_BYTES = 4096  # of the coder
+_TABLE_BYTES = 1536  # of the coder
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,15 @@ class Allocator:
             spare -= price
 
     def bits_within(self, budget: float) -> float:
-        """For ``--bits``. The other layers are taken to get 8, and every layer a mixer, so the file errs small."""
-        layers = {name: layer.weight.flatten(1).shape for name, (layer, _) in quantized_weights(self.model).items()}
+        """For ``--bits``. It errs low, by giving the other layers 8, and a mixer to each that may gain one."""
+        layers = {name: layer for name, (layer, _) in quantized_weights(self.model).items()}
         inner = {name: layer.weight.numel() for name, layer in block_weights(self.model).items()}
         least = ONNX_WIDTHS[0]
-        at_least = self.sizes.of_file({name: least if name in inner else MAX_BITS for name in layers})
-        at_least += sum(8 * columns + 6 * rows for rows, columns in layers.values()) + _TABLE_BYTES
+        at_least = self.sizes.of_file({name: least if name in inner else MAX_BITS for name in layers}) + _TABLE_BYTES
+        for name, layer in layers.items():
+            rows, columns = layer.weight.flatten(1).shape
+            gains_mixer = not layer.input_mixer and (name not in inner or is_wide(layer))
+            at_least += 8 * columns * gains_mixer + 6 * rows * (self.sizes.format == "c")
         if at_least > budget:
             raise LowvitError(
                 f"Even with {least}-bit weights, the {self.sizes.format} file is {at_least / 1e6:.4g} MB. Raise "

@@ -122,7 +122,6 @@ def quantize(
     others = {key: options[key] for key in options.keys() & known[0]}
     quant = QuantOptions(wbits, abits, FIRST_BITS if chooses else bits, **others)
     effort = CalibrationOptions(**{key: options[key] for key in options.keys() & known[1]})
-    effort.check_suits(quant)
     for message in quant.without_effect().values():
         log.warning("%s", message)
     _check_convertible(model)

@@ -42,7 +42,7 @@ class Chosen:
 
 
 def is_wide(layer: Any) -> bool:
-    return layer.out_features >= _WIDE
+    return len(layer.weight) >= _WIDE
 
 
 def untied(model: nn.Module, plan: Plan) -> dict[str, Any]:

@@ -71,10 +71,6 @@ class CalibrationOptions:
         if self.calib != "thorough" and self.calib_steps != CalibrationOptions.calib_steps:
             raise LowvitError("--calib-steps does nothing without --calib thorough.")
 
-    def check_suits(self, quant: QuantOptions) -> None:
-        if quant.bits and self.calib == "ranges":
-            raise LowvitError("--bits rounds the weights, which --calib ranges leaves alone. Give only one of them.")
-
     def effort(self, quant: QuantOptions, task: Task) -> Effort:
         wide = min(quant.wbits or 8, quant.abits or 8) >= 7 and not (quant.override or quant.bits)
         # Small errors seldom change a top class, but they do move a box.
@@ -228,12 +224,13 @@ def _fewest_bits(placer: Placer, judge: Judge, store: BlockStore | None) -> tupl
     while (bits := next_bits(shares, placer.forecast)) is not None:
         kept[bits] = placer.at(bits)
         shares[bits] = judge(kept[bits])
-        log.warning("At %g bits, the error is %.0f%% of what is allowed.", bits, 100 * shares[bits])
+        log.warning("At %g bits, the error is %d%% of what is allowed.", bits, math.ceil(100 * min(shares[bits], 1e6)))
         kept = {bits: model for bits, model in kept.items() if bits == best_of(shares)}
         devices.return_freed_memory()
         if store:
             store.write(_TRIALS, {str(bits): share for bits, share in shares.items()})
-    bits = best_of(shares)
+    if shares[bits := best_of(shares)] > 1:
+        log.warning("No size passes. Taking %g bits, past which more gain little.", bits)
     return bits, kept[bits] if kept else placer.at(bits)
 
 
@@ -272,8 +269,8 @@ def calibrate(
     """
     start, bits = transformed(model, images, quant, options, seed, keeps_basis), quant.bits
     start.convert(model)
-    # Refitting makes up for narrow activations. With wide ones, it has little to undo.
-    refits = (quant.abits or 8) <= _LOW if bits else options.effort(quant, start.task) != "ranges"
+    # Placed bits are refitted only to make up for narrow activations.
+    refits = options.effort(quant, start.task) != "ranges" and not (bits and (quant.abits or 8) > _LOW)
     with evaluating(model):
         if bits:
             placer = start.placer(model, images, store)

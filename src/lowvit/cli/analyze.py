@@ -97,8 +97,6 @@ def _allocate(allocator: Allocator, kept: dict[str, Any], options: AnalyzeOption
         return kept | {"override": ["*=w32a32", *overrides(widths)]}, f"{cost} as {options.format}"
     if options.format == "onnx" and kept.setdefault("target", "onnx") != "onnx":
         raise LowvitError(f"The run is for --target {kept['target']}. Give --format packed or c, for its size.")
-    if kept.get("calib") == "ranges":
-        del kept["calib"]
     kept.pop("wbits", None)
     widths = {name: round(bits) for name, bits in allocator.present.items() if not name.endswith(".weight")}
     weighted = (name for name, layer in plan_of(model).items() if layer.role != "attention")

@@ -22,15 +22,15 @@ _ARCHITECTURE = {"img_size": 28, "patch_size": 7, "embed_dim": 96, "depth": 4, "
 _STEPS = {
     "Train a small float ViT. Its weights are random, so it starts near chance": f"train --model @{START} "
     "--data @images --out @float --epochs 4 --lr 1e-3 --warmup-epochs 1",
-    "Quantize it to 4 bits, by calibration alone": "train --model @float --data @images --wbits 4 --abits 4 "
-    "--epochs 0 --out @w4a4",
+    "Quantize it, to the fewest bits that are as good as int8": "quantize @float --data @images --val-images 2000 "
+    "--out @quantized",
+    "Export C": "export @quantized --format c --out @c",
     "Store the float model's predictions": "label --teacher @float --data @images --crops 2 --out @labels",
     "Go down to 2-bit weights and 1-bit activations, and train on those predictions": "train --model @float "
     "--data @images --labels @labels --wbits 2 --abits 1 --epochs 2 --out @w2a1",
     "Find where the bits hurt": "analyze @w2a1 --data @images --images 64",
     "Write the report": "report @w2a1",
     "Export a packed file": "export @w2a1 --out @model.safetensors",
-    "Export C": "export @w2a1 --format c --out @c",
     "Export an ONNX model": "export @w2a1 --out @model.onnx",
     "Score the ONNX model": "eval @model.onnx --data @images --reference @float",
 }
@@ -69,8 +69,8 @@ def command(*, out: Annotated[Path, OUTPUT] = Path("lowvit-demo"), config: Confi
         except FellShort as shortfall:  # without a C compiler, the other steps are still worth seeing
             print(printable(str(shortfall)))
     print("\n# What was gained")
-    print_accuracy(out / "w4a4", out / "w2a1")
+    print_accuracy(out / "quantized", out / "w2a1")
     print()
     print_speed(out / "float", out / "c")
     print(printable(f"\nOpen {out / 'w2a1' / 'report.html'} in a browser."))
-    print_next("train", "--model", "MODEL", "--data", "DIR", "--wbits", 4, "--abits", 4, "--out", "RUN")
+    print_next("quantize", "MODEL", "--data", "DIR", "--out", "RUN")

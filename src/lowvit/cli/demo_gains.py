@@ -11,7 +11,7 @@ from lowvit.export.c.building import missing_tool
 from lowvit.export.c.model import CModel
 from lowvit.export.exporters import export_onnx, median_seconds
 from lowvit.export.onnx.model import INPUT, open_session
-from lowvit.export.sizes import file_bytes, float_bytes
+from lowvit.export.sizes import file_bytes
 from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.models.describing import probe
@@ -19,7 +19,7 @@ from lowvit.tasks.classes import Classes
 from lowvit.tasks.drop import drop_in
 from lowvit.tasks.task import Score
 from lowvit.training.run_folder import read_summary
-from lowvit.training.source_model import nominal_widths
+from lowvit.training.source_model import own_widths
 from lowvit.training.state import chosen_score
 
 _ROUNDS = 300  # an image takes well under a millisecond
@@ -32,17 +32,21 @@ def _row(name: str, score: Score, size: int) -> list[str]:
 
 
 def print_accuracy(*runs: Path) -> None:
-    """The ``runs`` were made from one float model."""
+    """The ``runs`` were made from one float model, the first by ``lowvit quantize``."""
     reference = read_summary(runs[0])["scores"]["reference"]
-    rows = [_row("float", reference, float_bytes(load(runs[0])))]
+    int8 = read_summary(runs[0])["int8"] or {}
+    rows = [_row("float", reference, int8["float_bytes"]), _row("int8, per channel", int8, int8["bytes"])]
     for run in runs:
         summary, model = read_summary(run), load(run)
-        widths, size = "W{}A{}".format(*nominal_widths(model)), file_bytes(model, "packed")
+        own, size = own_widths(model), file_bytes(model, "packed")
+        widths = f"W{own.bits or own.wbits:g}A{own.abits}"
         rows.append(_row(f"{widths}, calibrated", summary["scores"]["start"], size))
         if summary["steps"]:
             rows.append(_row(f"{widths}, trained", chosen_score(summary), size))
     print_table(["Model", "Top-1 (%)", "Against float", "MB"], rows)
-    print("W and A are the bits of weights and activations. MB are those of float32 weights, or of a packed file.")
+    print(
+        "W and A are the bits of weights and activations. MB are those of float32 or int8 weights, or of a packed file."
+    )
     print(f"Each ± is a 95% interval, paired on {reference['images']:,} validation images.")
 
 
@@ -57,7 +61,7 @@ def print_speed(float_run: Path, c_folder: Path) -> None:
     options.intra_op_num_threads = 1
     session, exported = open_session(plain, options), CModel(c_folder)
     calls = partial(session.run, None, {INPUT: image}), partial(exported.compiled, image[0], 1)
-    timed = ("float, in ONNX Runtime", plain), ("trained, in C", exported.path)
+    timed = ("float, in ONNX Runtime", plain), ("quantized, in C", exported.path)
     rows = [
         (name, path.relative_to(plain.parent), megabytes(path.stat().st_size), f"{1e3 * seconds:.2f}")
         for (name, path), seconds in zip(timed, median_seconds(*calls, rounds=_ROUNDS), strict=True)

@@ -54,7 +54,7 @@ class QuantizeOptions:
     """Leave matching layers in float, such as 'head' or 'blocks.11.*'."""
     calib_images: int | None = None
     """Training images to calibrate on. Default: 192 at 224 pixels."""
-    val_images: int = 200
+    val_images: int = 128
     """The most validation images to score at the end."""
     seed: int = 0
     """Seed for the choice of images, and for calibration."""

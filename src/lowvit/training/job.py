@@ -131,7 +131,6 @@ class Job:
             raise LowvitError("--smoothing is for the true labels, which a teacher replaces. Add --task-loss-weight.")
         if self.model.act_layer and self.quant.active and not self.teaching.given:
             raise LowvitError("--act-layer changes the float model, so it cannot teach. Add --teacher MODEL.")
-        self.calibration.check_suits(self.quant)
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
             raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")
 

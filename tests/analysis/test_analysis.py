@@ -1,6 +1,5 @@
 import json
 import shutil
-from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -47,11 +46,8 @@ def test_bits_go_where_the_harm_is():
         "blocks.0.mlp.fc1.weight": 100,
         "blocks.1.mlp.fc1.weight": 0.01,
     }
-    for widths in (
-        allocator.for_bitops(allocator.bitops(allocator.present)),
-        allocator.for_bytes(allocator.bytes(allocator.present)),
-    ):
-        assert widths["blocks.0.mlp.fc1.weight"] > 3 > widths["blocks.1.mlp.fc1.weight"]
+    widths = allocator.for_bitops(allocator.bitops(allocator.present))
+    assert widths["blocks.0.mlp.fc1.weight"] > 3 > widths["blocks.1.mlp.fc1.weight"]
 
 
 @pytest.mark.parametrize(
@@ -75,13 +71,27 @@ def test_the_written_config_trains_within_its_budget(quantized_run, data, tmp_pa
         cli("analyze", run, "--data", data, flag.split()[0], "1e-6 --write-config", tmp_path / "widths.yaml")
 
 
-def test_a_budget_for_onnx_buys_only_widths_that_it_stores(quantized_run):
-    model = lowvit.load(quantized_run)
-    sizes = Sizes(model, "onnx")
-    allocator = Allocator(model, defaultdict(lambda: 1.0), sizes)
-    widths = allocator.for_bytes(budget := allocator.bytes(allocator.present) + 1000)
-    assert {bits for name, bits in widths.items() if name.endswith(".weight")} == {4, 8}
-    assert budget - 600 < allocator.bytes(widths) <= budget
+def test_a_budget_for_onnx_buys_only_widths_that_it_stores(quantized_run, data, tmp_path, train):
+    run, budget = (
+        shutil.copytree(quantized_run, tmp_path / "copy"),
+        file_bytes(lowvit.load(quantized_run), "onnx") + 3000,
+    )
+    options = f"--images 4 --format onnx --size-budget {budget / 1e6} --write-config"
+    cli("analyze", run, "--data", data, options, tmp_path / "widths.yaml")
+    model = lowvit.load(train("--epochs 0 --config", tmp_path / "widths.yaml"))
+    assert {layer.specs["weight"].bits for layer in plan_of(model).values() if "weight" in layer.specs} == {4, 8}
+    assert budget - 3000 < file_bytes(model, "onnx") <= budget
+
+
+def test_a_coded_run_is_analysed_at_its_own_steps(train, data, tmp_path):
+    harms = []
+    for bits in 3, 5:
+        run = train(f"--bits {bits} --epochs 0", out=str(bits))
+        cli("analyze", run, "--images 8 --data", data, "--write-config", tmp_path / "widths.yaml")
+        rows = json.loads((run / "analysis.json").read_text())["sensitivity"]
+        harms.append(sum(row["kl"] for row in rows if row["name"].endswith(".weight")))
+    assert harms[0] > 4 * harms[1]
+    assert bitops(lowvit.load(train("--epochs 0 --config", tmp_path / "widths.yaml"))) <= bitops(lowvit.load(run))
 
 
 def test_the_default_budget_is_what_learned_widths_use(train, data, tmp_path):

@@ -2,29 +2,24 @@ import json
 import shutil
 import signal
 from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from families import save_family
-from helpers import cli, images, quantized, same, summary, tiny, weights
-from lowvit.analysis.ladder import narrowest, widenings
-from lowvit.analysis.search.climbing import climb
-from lowvit.calibration.drafts import Drafts
+from helpers import cli, coded, quantized, same, summary, tiny, weights
 
-import lowvit
-from lowvit import signals
 from lowvit.analysis.search import searching
-from lowvit.analysis.search.goal import Goal, steadied
-from lowvit.analysis.search.record import Candidate, read_record
-from lowvit.calibration.pipeline import CalibrationOptions, transformed
+from lowvit.analysis.search.goal import steadied
+from lowvit.analysis.search.record import read_record
 from lowvit.errors import LowvitError
 from lowvit.export.exporters import EXPORTERS
-from lowvit.export.sizes import Sizes, file_bytes
+from lowvit.export.sizes import Sizes, file_bytes, stored_widths
+from lowvit.quant.entropy import block_weights, mean_bits
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.options import QuantOptions
 from lowvit.tasks.classes import Classes
 from lowvit.tasks.drop import Drop
+from lowvit.training import new_run
 
 LIMIT = "--max-drop 0.02 --format packed"
 
@@ -45,24 +40,28 @@ def search(tmp_path, model_file, data, capsys):
     return search
 
 
+def bits_of(run):
+    return mean_bits(block_weights(lowvit.load(run)).values())
+
+
 def widths_of(model):
     return {name: quantizer.spec.bits for name, (_, quantizer) in quantized_weights(model).items()}
 
 
 def test_it_keeps_the_smallest_candidate_that_passes_at_its_real_size(searched):
     record = read_record(searched)
-    assert record.chosen.bytes == min(c.bytes for c in record.candidates if record.passes(c))
-    assert any(c.bytes < record.chosen.bytes for c in record.candidates)
+    assert record.chosen.bytes == min(c.bytes for c in record.candidates[1:] if record.passes(c))
+    assert record.candidates[0].kind == "int8" and len(record.candidates) <= 6
     assert (searched / "packed.safetensors").stat().st_size == pytest.approx(record.chosen.bytes, rel=0.005)
-    assert len(set(widths_of(lowvit.load(searched)).values())) > 1
+    assert bits_of(searched) == record.chosen.mean_bits < 4
     assert not (searched / "calibration").exists()
 
 
 def test_it_leaves_an_ordinary_run(searched, data, train, tmp_path, capsys):
     cli("eval --json", searched / "packed.safetensors", "--data", data)
     assert json.loads(capsys.readouterr().out)["top1"] == summary(searched)["scores"]["last"]["top1"]
-    again = train("--config", searched / "config.yaml")
-    assert widths_of(lowvit.load(again)) == widths_of(lowvit.load(searched)) and summary(again)["step"] == 6
+    again = train("--abits 4 --config", searched / "config.yaml")
+    assert bits_of(again) == pytest.approx(bits_of(searched), abs=0.15) and summary(again)["step"] == 6
     cli("report", searched, "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "Size against quality" in page and "chosen" in page and "ms an image" in page
@@ -73,7 +72,7 @@ def test_a_stopped_search_continues_and_measures_nothing_twice(searched, search,
 
     def judge(self, model):
         calls.append(model)
-        if len(calls) == total:  # after its refit
+        if len(calls) == total:
             raise signals.Stopped(signal.SIGTERM)
         return real(self, model)
 
@@ -115,15 +114,15 @@ def test_a_limit_that_the_images_cannot_show_is_told_before_the_slow_part(search
     model = tiny()
     model.card = replace(model.card, task="labels")
     lowvit.save(model, tmp_path / "labels.safetensors")
-    monkeypatch.setattr(searching, "transformed", lambda *_: 1 / 0)
+    monkeypatch.setattr(new_run, "calibrate", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        search("--max-drop 2", tmp_path / "labels.safetensors")
+        search("--max-drop 2 --format packed", tmp_path / "labels.safetensors")
     assert "On 12 images, not even the float model" in caplog.text and "well over 64" in caplog.text
 
 
 def test_a_model_that_c_cannot_run_is_refused_before_the_slow_part(search, tmp_path, monkeypatch):
     save_family("segformer", tmp_path / "segformer")
-    monkeypatch.delattr(searching, "_Candidates")
+    monkeypatch.delattr(new_run, "calibrate")
     with pytest.raises(LowvitError, match="The C export cannot run the convolution"):
         search("--min-cosine 0.9 --format c", tmp_path / "segformer")
 
@@ -135,10 +134,10 @@ def test_a_model_that_c_cannot_run_is_refused_before_the_slow_part(search, tmp_p
         ("--max-drop 1 --min-cosine 0.9", "Give either"),
         ("--max-drop 0", "--max-drop must be"),
         ("--min-cosine 98", "--min-cosine must be"),
-        ("--min-cosine 0.9", "Give --max-drop"),
+        ("--min-cosine 0.9 --format packed", "Give --max-drop"),
         ("--max-drop 1 --format qdq", "packed"),
         ("--max-drop 1 --held-out 47", "leaves too few"),
-        ("--max-drop 1 --exclude *", "no weights"),
+        ("--max-drop 1 --format packed --exclude *", "no weights"),
     ],
 )
 def test_bad_requests_are_refused(search, options, words):
@@ -147,7 +146,7 @@ def test_bad_requests_are_refused(search, options, words):
 
 
 def test_a_quantized_model_and_another_runs_folder_are_refused(search, quantized_run, tmp_path):
-    with pytest.raises(LowvitError, match="Search from its float model"):
+    with pytest.raises(LowvitError, match="Give its float model"):
         search(model=quantized_run)
     shutil.copytree(quantized_run, tmp_path / "run", dirs_exist_ok=True)
     with pytest.raises(LowvitError, match="not from a search"):
@@ -163,36 +162,22 @@ def test_sizes_are_those_of_the_exported_files(format, tmp_path):
     assert real < 0.95 * file_bytes(wide, format)
 
 
-def test_forecast_harms_follow_what_each_layer_really_causes():
-    model, x = tiny(), images(192)
-    with torch.no_grad():
-        drafts = Drafts(model, transformed(model, x, QuantOptions(wbits=4), CalibrationOptions()), x)
-        wanted, widest = {"logits": model(new := images(128, seed=2))}, dict.fromkeys(drafts.counts, 8)
-        real = [Classes().divergence({"logits": drafts.at(widest | {n: 3})(new)}, wanted).mean() for n in widest]
-    forecast = [own[3] for own in drafts.harms([3]).values()]
-    assert np.corrcoef(np.log(real), np.log(forecast))[0, 1] > 0.8
+@pytest.mark.parametrize("format", ["packed", "c"])
+def test_sizes_of_coded_models_follow_from_one_file(format):
+    wide, narrow = (coded(bits, tiny(embed_dim=96, depth=1)) for bits in (5, 3))
+    foreseen = Sizes(wide, format).of_file(stored_widths(narrow, format))
+    assert foreseen == pytest.approx(file_bytes(narrow, format), rel=0.03)
 
 
-def test_bytes_go_where_they_remove_most_harm():
-    harms = {"large": {2: 16, 4: 1, 8: 0}, "small": {2: 4, 4: 0.25, 8: 0}}
-    order = list(widenings(harms, lambda name, bits: bits * (10 if name == "large" else 1)))
-    assert narrowest(harms) == {"large": 2, "small": 2}
-    assert order == [("small", 4), ("large", 4), ("small", 8), ("large", 8)]
-
-
-@pytest.mark.parametrize("gain", [0.7, 1, 2, 5])
-@pytest.mark.parametrize("limit", [0.01, 0.3, 3])
-def test_few_refits_come_close_to_the_smallest_model_that_passes(gain, limit):
-    sizes, harms, refits = list(range(200, 801, 4)), 50 * 4 ** -np.linspace(0, 6, 151), []
-
-    def measure(rung, is_refit):
-        refits.extend([rung] * is_refit)
-        loss = harms[rung] / (gain if is_refit else 1)
-        return Candidate(rung, is_refit, sizes[rung], 0, Drop(loss, 0), loss)
-
-    best, passing = climb(sizes, harms, Goal(limit), measure), np.flatnonzero(harms / max(gain, 1) <= limit)
-    assert len(refits) <= 2
-    assert best.bytes <= 1.04 * sizes[passing[0]] and best.drop.size <= limit if len(passing) else best.rung == 150
+def test_a_search_that_version_1_left_unfinished_goes_on(search, searched, tmp_path):
+    stored = json.loads((Path(__file__).parents[1] / "formats/version2/search/search.json").read_text())
+    own = {"goal": {"max_drop": 0.02}, "format": "packed", "weights": read_record(searched).weights}
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/search.json").write_text(json.dumps(stored | own | {"chosen": None, "exported": None}))
+    with pytest.raises(LowvitError, match="other options"):
+        search("--max-drop 2 --format packed")
+    search()
+    assert same(weights(tmp_path / "run"), weights(searched))
 
 
 def test_the_divergence_decides_among_few_images_and_the_count_among_many():

@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md", "docs/resuming.md"]
 PAGES += ["docs/c.md"]
 WITH_RUN = PAGES[3:]
-PAGES += ["docs/models.md", "docs/walkthrough.md", "docs/search.md"]
+PAGES += ["docs/models.md", "docs/walkthrough.md", "docs/search.md", "docs/quantize.md"]
 
 
 def blocks(page, language):
@@ -132,6 +132,7 @@ def test_the_demo_runs_from_end_to_end(tmp_path, monkeypatch, capsys):
     scores = summary(folder / "w2a1")["scores"]
     for row, key in ("float", "reference"), ("calibrated", "start"), ("trained", "best"):
         assert re.search(rf"{row} +{scores[key]['top1']:.2f}", gains)
+    assert re.search(r"int8, per channel +\d", gains) and re.search(r"W[\d.]+A8, calibrated", gains)
     assert re.search(rf"W2A1, trained .* {megabytes((folder / 'model.safetensors').stat().st_size)}", gains)
     assert re.search(rf"in C +c/weights.bin +{megabytes((folder / 'c/weights.bin').stat().st_size)} +\d", gains)
     monkeypatch.setenv("CC", "no-such-compiler")

@@ -30,11 +30,13 @@ static size_t some_word(void) {
                             field,
                             field,
                             field,
-                            FIRST + below(9),
+                            FIRST + below(16),
+                            h->room_bytes ? h->parts / 4 + below(h->part_count * sizeof(coded_part) / 4) : field,
+                            h->room_bytes ? h->code_tables / 4 + below(200) : field,
                             original[field] / 4 + below(20),
                             h->steps / 4 + below(2 * h->step_count),
                             FIRST + below(count - FIRST)};
-  const size_t word = choices[below(8)];
+  const size_t word = choices[below(10)];
   return word >= FIRST && word < count ? word : field;
 }
 
@@ -64,7 +66,8 @@ static bool is_quick(void) {
     work += s.kind == 0 ? 1.0 * n[0] * n[1] * n[6] : 1.0 * n[0] * n[1] * n[2] * (s.kind == 1 ? 1 : 1.0 * n[3] * n[4]);
   }
   const size_t floats = network.output_floats + (size_t)network.height * network.width;
-  return work < MOST_WORK && floats < MOST_MEMORY && lowvit_workspace_bytes(&network, 2) < MOST_MEMORY;
+  return work < MOST_WORK && floats < MOST_MEMORY && network.room_bytes < MOST_MEMORY &&
+         lowvit_workspace_bytes(&network, 2) < MOST_MEMORY;
 }
 
 // Each part has a block of its own, of just the size that is asked for.
@@ -76,11 +79,14 @@ static int run(size_t length) {
   float *image = calloc(pixels * network.channels, 4), *outputs = malloc(4 * network.output_floats);
   if (posix_memalign((void **)&block, CACHE_LINE, bytes + 1)) // one byte in, the runtime skips the most to align it
     abort();
+  uint8_t *room = network.room = calloc(network.room_bytes, 1), *source = weights;
+  if (network.room_bytes && below(2))
+    source = memcpy(room + network.room_bytes - 4 * length, weights, 4 * length);
   lowvit_model model;
-  const bool has_run = !lowvit_open(&model, &network, weights, 4 * length, kernels[below(3)]) &&
+  const bool has_run = !lowvit_open(&model, &network, source, 4 * length, kernels[below(3)]) &&
                        !(below(2) ? lowvit_run_rgb(&model, rgb, outputs, block + 1, bytes, threads)
                                   : lowvit_run_floats(&model, image, outputs, block + 1, bytes, threads));
-  free(weights), free(rgb), free(block), free(image), free(outputs);
+  free(room), free(weights), free(rgb), free(block), free(image), free(outputs);
   return has_run;
 }
 

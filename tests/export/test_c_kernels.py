@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from c_exports import BUILDS, build, export_c, floats_from, write_ppm
-from helpers import quantized, tiny
+from helpers import coded, quantized, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -39,6 +39,7 @@ def product(rng, wbits, abits, codes=None, weights=None):
     (rows, inputs), outputs = codes.shape, len(weights)
     encoded, sums = Matrix(rows, inputs, Encoding("FIXED", top, 1.0, 0.0)), Matrix(rows, outputs)
     ones, bits = torch.ones(outputs), bits if len(bits) == outputs else torch.full((outputs,), wbits)
+    bits = bits if rng.random() < 0.5 else None  # entropy-coded
     steps = [
         Rows("", constant(codes), encoded),
         Linear("", None, encoded, sums, rows, weights.char(), bits, ones, 0 * ones),
@@ -79,9 +80,9 @@ def test_sums_are_exact_and_floats_are_close(name, tmp_path, shared):
 def test_no_input_overflows_16_bits_within_the_rounds(wbits, abits, inputs, seed):
     top, half = 2**abits - 1, 2 ** (wbits - 1)
     codes = random_codes(np.random.default_rng(seed), (3, 4 * inputs), -half, half - 1).char()
-    rounds = rounds_for(top, codes.numpy())
+    (rounds,) = rounds_for(top, codes.numpy())
     assert (rounds > 0) >= (2 * top * half < 2**15)
-    for chunk in codes.long().view(3, inputs, 2, 2).split(rounds, 1) if rounds else ():
+    for chunk in codes.long().view(3, inputs, 2, 2).split(int(rounds), 1) if rounds else ():
         assert max(side.clamp_min(0).sum((1, 3)).max() for side in (chunk, -chunk)) * top < 2**15
 
 
@@ -92,6 +93,7 @@ MODELS = {
     "odd-8-bits": lambda: quantized(
         8, 8, tiny(embed_dim=21, num_heads=3), offsets="all", softmax="plain", input_steps="token"
     ),
+    "coded": lambda: coded(5, tiny(embed_dim=72, patch_size=2, depth=1, num_heads=1), override="*.fc2=w3"),
     "swin": lambda: quantized(3, 3, tiny("swin_tiny_patch4_window7_224", side=20)),
 }
 

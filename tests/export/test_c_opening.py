@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from c_exports import SANITIZED, build, export_c, start
-from helpers import cli, images, quantized, tiny
+from helpers import cli, coded, images, quantized, tiny
 
 import lowvit
 from lowvit import LowvitError
@@ -96,6 +96,7 @@ def test_a_forged_file_is_refused(tmp_path):
 
 FUZZED = {
     "vit": lambda: quantized(4, 8, tiny(embed_dim=24, depth=1), calib="quick", mix=True, input_steps="token"),
+    "coded": lambda: coded(4, tiny(embed_dim=64, patch_size=2, depth=1, mlp_ratio=0.5)),
     "swin": lambda: quantized(3, 3, tiny("swin_tiny_patch4_window7_224", side=12)),
 }
 

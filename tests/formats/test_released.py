@@ -114,6 +114,16 @@ def test_models_of_version_3_give_their_logits(name):
     torch.testing.assert_close(lowvit.load(V3 / name)(images(4, 8)), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["packed.safetensors", "c"])
+def test_coded_models_of_version_3_give_their_logits(name):
+    expected = load_file(V3 / "coded/expected.safetensors")["logits"]
+    torch.testing.assert_close(lowvit.load(V3 / "coded" / name)(images(4)), expected, atol=0.02, rtol=0)
+
+
+def test_a_searchs_record_of_version_2_gives_its_frontier():
+    assert [row[0] for row in frontier.rows(read_record(V3 / "search"))[1] if row[-1] == "chosen"] == ["trial"]
+
+
 def test_a_run_of_version_3_draws_its_rotation_again_and_goes_on(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V3, tmp_path / "moved"))
     found = lowvit.load("run/float.safetensors").forward_features(images(4, 8))
@@ -138,5 +148,5 @@ def test_a_later_version_asks_for_an_upgrade(tmp_path):
 
 def test_a_searchs_record_gives_its_frontier():
     record = read_record(V2 / "search")
-    assert record.harms["head"][2] == pytest.approx(0.00182106) and record.exported.bytes == 16850
+    assert record.candidates[0].kind == "int8" and record.exported.bytes == 16850
     assert ("refit", "0.017", "2.23", "0.00", "0.00", "chosen") in frontier.rows(record)[1]

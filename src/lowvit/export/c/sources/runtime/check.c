@@ -183,8 +183,8 @@ static bool has_code_tables(file f, uint64_t at) {
   for (int i = 0; i < CODE_TABLES; i++) {
     if (at % 2 || at + 4 > end)
       return false;
-    const int symbols = ((const uint16_t *)(f.weights + at))[1];
-    if (!symbols || (at += 2 * (3 + symbols)) > end)
+    const uint16_t *table = (const uint16_t *)(f.weights + at);
+    if (!within(table[1], 1, 256) || (at += 2 * (3 + table[1])) > end || table[2 + table[1]] != 1 << PRECISION)
       return false;
   }
   return true;

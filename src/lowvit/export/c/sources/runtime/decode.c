@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #endif
 
-enum { PRECISION = 15, WORD_BITS = 16, RUN_CODES = RUN * PANEL };
+enum { WORD_BITS = 16, RUN_CODES = RUN * PANEL, SLOTS_A_GUESS = 128 };
 
 // Interleaved rANS: the codes take turns among the lanes, which all read from one stream.
 typedef struct {
@@ -17,18 +17,34 @@ typedef struct {
   int lane, lanes;
   const uint16_t *next, *end;
   const uint16_t *tables[CODE_TABLES]; // each is its first symbol, its count of them, and their cumulative frequencies
+  uint8_t guesses[CODE_TABLES][(1 << PRECISION) / SLOTS_A_GUESS]; // the first symbol in each run of slots
 } decoder;
 
+// Each table's frequencies end above every slot.
+static const uint16_t *holding(const uint16_t *cumulative, uint32_t slot) {
+  while (cumulative[1] <= slot)
+    cumulative++;
+  return cumulative;
+}
+
+static void read_tables(decoder *d, const uint16_t *table) {
+  for (int i = 0; i < CODE_TABLES; i++, table += 3 + table[1]) {
+    d->tables[i] = table;
+    for (size_t run = 0; run < sizeof *d->guesses; run++)
+      d->guesses[i][run] = (uint8_t)(holding(table + 2, run * SLOTS_A_GUESS) - table - 2);
+  }
+}
+
 // A symbol is its code plus 128.
-static void decode_symbols(decoder *d, const coded_part *part, uint8_t *symbols, int count) {
+static void decode_symbols(decoder *d, const coded_part *part, uint8_t *restrict symbols, int count) {
   const uint16_t *next = d->next, *const last = d->end - 1;
   int lane = d->lane;
   for (int i = 0; i < count; i++) {
-    const uint16_t *const table = d->tables[part->tables[i / GROUP % PANEL]], *found = table + 2;
+    const int which = part->tables[i / GROUP % PANEL];
     uint32_t x = d->states[lane];
     const uint32_t slot = x & ((1 << PRECISION) - 1);
-    for (int left = table[1]; left > 1; left -= left / 2)
-      found += found[left / 2] <= slot ? left / 2 : 0;
+    const uint16_t *table = d->tables[which],
+                   *found = holding(table + 2 + d->guesses[which][slot / SLOTS_A_GUESS], slot);
     x = (uint32_t)(found[1] - found[0]) * (x >> PRECISION) + slot - found[0];
     const uint32_t is_low = x >> WORD_BITS == 0; // this cannot be foreseen, so nothing branches on it
     d->states[lane] = x << WORD_BITS * is_low | (*next & -is_low);
@@ -77,9 +93,7 @@ static bool decode(const uint8_t *file, size_t bytes, uint8_t *weights) {
   decoder d = {.lanes = h->lanes, .end = (const uint16_t *)(file + bytes)};
   memcpy(d.states, file + plain, sizeof *d.states * d.lanes);
   d.next = (const uint16_t *)(file + plain) + 2 * d.lanes;
-  const uint16_t *table = (const uint16_t *)(weights + h->code_tables);
-  for (int i = 0; i < CODE_TABLES; i++, table += 3 + table[1])
-    d.tables[i] = table;
+  read_tables(&d, (const uint16_t *)(weights + h->code_tables));
   uint8_t *to = weights + plain;
   for (uint32_t i = 0; i < h->part_count; i++)
     to = decode_part(&d, (const coded_part *)(weights + h->parts) + i, to);

@@ -106,7 +106,7 @@ typedef struct {
 } step;
 
 // A file may end in a stream of entropy-coded parts. Decoded, they take its place, one after the other.
-enum { CODE_TABLES = 48, MOST_LANES = 4096, FLOAT_BITS = 32 };
+enum { CODE_TABLES = 48, PRECISION = 15, MOST_LANES = 4096, FLOAT_BITS = 32 };
 
 typedef struct {
   uint32_t codes;

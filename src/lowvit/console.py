@@ -91,7 +91,8 @@ class _Stage(tqdm):
         self.whole, self.each = whole, coming[passed - 1][1] / max(total, 1) if passed else 0
         del coming[:passed]
         whole.total = 1.001 * (whole.n + self.each * (total - done) + sum(cost for _, cost in coming))
-        whole.set_description_str(description, refresh=False)
+        if total:
+            whole.set_description_str(description, refresh=False)
 
     def update(self, n: float | None = 1) -> None:
         self.whole.update(self.each * (n or 0))

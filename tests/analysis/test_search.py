@@ -9,6 +9,8 @@ import torch
 from families import save_family
 from helpers import cli, coded, quantized, same, summary, tiny, weights
 
+import lowvit
+from lowvit import signals
 from lowvit.analysis.search import searching
 from lowvit.analysis.search.goal import steadied
 from lowvit.analysis.search.record import read_record

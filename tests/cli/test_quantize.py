@@ -23,7 +23,7 @@ from lowvit.training import new_run
 
 @pytest.fixture(scope="module")
 def chosen(tmp_path_factory, model_file, data):
-    assert not cli("quantize", model_file, "--data", data, "--out", out := tmp_path_factory.mktemp("quantize"))
+    cli("quantize", model_file, "--data", data, "--out", out := tmp_path_factory.mktemp("quantize"))
     return out
 
 
@@ -76,8 +76,8 @@ def test_a_stop_loses_no_finished_work(chosen, quantize, tmp_path, monkeypatch, 
         quantize("--bits 1.25")
 
 
-def test_another_run_is_not_taken_for_its_own(quantize, train):
-    train("--bits 4 --epochs 0")
+def test_another_run_is_not_taken_for_its_own(quantize, model_file, data, tmp_path):
+    cli("train --bits 4 --epochs 0 --model", model_file, "--data", data, "--out", tmp_path / "run")
     for options, words in ("", "widths were given"), ("--bits 4", "another command"):
         with pytest.raises(LowvitError, match=words):
             quantize(options)

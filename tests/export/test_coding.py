@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.calibration.int8 import Int8
 from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.export import coding
 from lowvit.export.c.sources.model import pointer
@@ -67,7 +68,7 @@ def test_only_floats_that_are_whole_steps_become_codes():
 def test_a_c_model_is_as_small_as_a_packed_one_and_takes_less_memory_than_int8(model, tmp_path):
     network = export_c(model, tmp_path).network
     assert network.weights_bytes < 1.1 * file_bytes(model, "packed")
-    assert network.weights_bytes < network.room_bytes < sum(p.numel() for p in model.parameters())
+    assert network.weights_bytes < network.room_bytes < 0.9 * Int8(tiny(embed_dim=96, patch_size=2, depth=1)).bytes
 
 
 def test_coded_weights_need_a_room_of_their_own(model, tmp_path):
@@ -91,7 +92,8 @@ static void *classify(void *outputs) {
   lowvit_model model;
   size_t bytes = lowvit_workspace_bytes(&model_network, 1);
   void *workspace = malloc(bytes);
-  if (lowvit_open(&model, &model_network, file, size, NULL) || lowvit_run_rgb(&model, pixels, outputs, workspace, bytes, 1))
+  if (lowvit_open(&model, &model_network, file, size, NULL) ||
+      lowvit_run_rgb(&model, pixels, outputs, workspace, bytes, 1))
     abort();
   free(workspace);
   return NULL;

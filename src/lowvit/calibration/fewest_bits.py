@@ -18,6 +18,7 @@ _AIM = 0.94  # of the limit, since a trial that just fails is wasted
 _CLOSE = 1.015  # the ratio of sizes between which no other is worth the time
 _FLOOR = 0.15  # of the limit, until two trials show it
 _FURTHEST = 16  # times the harm, from one trial to the next
+_PROBE = 0.2  # bits
 _SLIGHT = 0.1  # of an error
 Trials = dict[float, float]  # shares, by bits
 
@@ -54,5 +55,7 @@ def next_bits(trials: Trials, forecast: Callable[[float], float]) -> float | Non
     is_last = len(trials) == _MOST_TRIALS - 1
     allowed = _allowed_harm(points) / (2 if is_last and not passing else 1)
     bits = _CHOICES[bisect.bisect_left(_CHOICES, True, hi=len(_CHOICES) - 1, key=lambda b: forecast(b) <= allowed)]
+    if passing and len(trials) == 1:  # it may be all floor, which only a second trial shows
+        bits = min(bits, round(passing - _PROBE, 2))
     is_known = any(math.isclose(forecast(bits), harm, rel_tol=0.01) for harm, _ in points)
     return None if is_known or len(trials) >= _MOST_TRIALS or (passing and _CLOSE * bits > passing) else bits

@@ -20,7 +20,7 @@ from lowvit.data.sources.splits import open_splits
 from lowvit.errors import LowvitError, check_range
 from lowvit.export.c import building
 from lowvit.export.exporters import EXPORTERS
-from lowvit.export.sizes import SizedFormat, Sizes, stored_widths
+from lowvit.export.sizes import SizedFormat, Sizes, file_bytes, stored_widths
 from lowvit.loading import load_torch_model
 from lowvit.models.card import card_of
 from lowvit.models.settings import ModelSettings
@@ -81,9 +81,14 @@ class _RecordingJudge:
         self.record.candidates += [candidate] * (candidate not in self.record.candidates)
         self.record.write(self.run)
 
+    def _bytes(self, model: nn.Module) -> int:
+        if self.record.format != "onnx":
+            return file_bytes(model, self.record.format)
+        self.sizes = self.sizes or Sizes(model, "onnx")  # tracing it is slow, and only its codes change
+        return self.sizes.of_file(stored_widths(model, "onnx"))
+
     def __call__(self, model: nn.Module) -> float:
-        self.sizes = self.sizes or Sizes(model, self.record.format)
-        size, (drop, divergence) = self.sizes.of_file(stored_widths(model, self.record.format)), self.judge(model)
+        size, (drop, divergence) = self._bytes(model), self.judge(model)
         self._add(Candidate("trial", size, mean_bits(block_weights(model).values()), drop, divergence))
         return self.record.goal.share_used(drop)
 

@@ -33,6 +33,7 @@ from lowvit.tasks.task import Task
 ROUNDING = "Rounding"
 _RANGE_CHUNKS = 4  # one or two numbers for each quantizer need no more
 _LARGEST_STEP = 3  # times a row's spread. Past that, it is all but zeros.
+_TIME = 0.4  # a bit's cost in time over its cost in size, for a weight of average use. Large codes are slow on AVX2.
 _SAMPLED_ROWS = 64  # of a weight, that show how well it suits a width
 
 
@@ -110,9 +111,11 @@ class StepPlacer(Placer):
 
     def _describe(self, name: str, weight: Tensor) -> Tensor:
         """Each row's cost, spread, finest step and length."""
-        highest = 2 ** (plan_of(self.model)[name].specs["weight"].bits - 1) - 1
+        plan = plan_of(self.model)
+        highest = 2 ** (plan[name].specs["weight"].bits - 1) - 1
+        uses = plan[name].macs / weight.numel() / (sum(plan[each].macs for each in self.counted) / self.total)
         spread, finest = weight.square().mean(1).sqrt(), (weight.abs().amax(1) / highest).clamp_min(1e-8)
-        costs = self.curvatures[name].row_costs.clamp_min(1e-36)
+        costs = self.curvatures[name].row_costs.clamp_min(1e-36) / (1 + _TIME * uses)
         return torch.stack([costs, spread, finest, torch.full_like(spread, weight.shape[1])]).cpu().double()
 
     @staticmethod

@@ -94,6 +94,13 @@ def test_c_is_refused_before_calibration_or_by_default_gives_way_to_packed(quant
     assert summary(tmp_path / "run")["scores"]["last"]["cosine"] > 0.99
 
 
+def test_a_detector_is_judged_by_its_loss(quantize, tmp_path):
+    save_family("yolos", tmp_path / "yolos")
+    assert "Boxes found" in quantize("--format packed", tmp_path / "yolos")
+    scores = summary(tmp_path / "run")
+    assert scores["scores"]["last"]["loss"] < 3 * scores["int8"]["loss"]
+
+
 def test_a_model_that_is_clearly_behind_int8_exits_with_3(quantize, tmp_path, monkeypatch):
     lowvit.save(tiny(classes=()), tmp_path / "encoder")
     monkeypatch.setattr(Int8Judge, "__call__", lambda *_: 1e-3)

@@ -15,6 +15,7 @@ from lowvit.models.card import card_of
 from lowvit.models.settings import ModelSettings
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.convert import plan_of
+from lowvit.quant.entropy import is_coded
 from lowvit.training.run_folder import SUMMARY, read_summary
 from lowvit.training.state import RunState
 
@@ -81,6 +82,8 @@ def command(
     loaded = load_torch_model(model, settings)
     if not plan_of(loaded) and exporter.suffix:
         log.warning("%s is not quantized, so the file holds a float model.", model)
+    if exporter is EXPORTERS["onnx"] and is_coded(loaded):
+        log.warning("ONNX holds no coded weights, so most take a byte. `lowvit quantize --format onnx` needs fewer.")
     result = exporter.write(loaded, card_of(loaded), out, **({} if batch_size is None else {"batch_size": batch_size}))
     sized = out if exporter.suffix else out / "weights.bin"
     rows = [("float", result.float_bytes, result.float_seconds), (sized, result.bytes, result.seconds)]

@@ -89,9 +89,8 @@ class Features(Task):
         return measures | {"loss": self.divergence(found, wanted)}
 
     def errors(self, found: Outputs, wanted: Outputs) -> Tensor:
-        return 1 - torch.stack(
-            [each for name, each in self.measure(found, wanted, None).items() if "cosine" in name], 1
-        )
+        cosines = [each for name, each in self.measure(found, wanted, None).items() if name.endswith("cosine")]
+        return 1 - torch.stack(cosines, 1) if cosines else super().errors(found, wanted)
 
     def score(self, measures: Measures, card: Card) -> Score:
         score = {name: mean(values) for name, values in measures.items() if name != "pooled"}

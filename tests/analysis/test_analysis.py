@@ -52,7 +52,7 @@ def test_bits_go_where_the_harm_is():
 
 @pytest.mark.parametrize(
     ("flag", "budget", "cost"),
-    [("--bitops-budget 0.002", 2e6, bitops), ("--size-budget 0.024", 24e3, lambda model: file_bytes(model, "packed"))],
+    [("--bitops-budget 0.002", 2e6, bitops), ("--size-budget 0.028", 28e3, lambda model: file_bytes(model, "packed"))],
 )
 def test_the_written_config_trains_within_its_budget(quantized_run, data, tmp_path, train, flag, budget, cost):
     run = shutil.copytree(quantized_run, tmp_path / "copy")

@@ -142,7 +142,7 @@ def test_a_model_that_does_not_fit_names_the_option_and_the_flag(tmp_path, forma
         ({"target": "qonnx", "abits": 1}, "--abits 1"),
         ({"target": "qonnx", "override": "*.q=a1"}, "a width of 1 bit"),
         ({"target": "qonnx", "mix": True}, "--mix"),
-        ({"target": "tensorrt"}, "qdq or qonnx"),
+        ({"target": "tensorrt"}, "one of qdq, qonnx"),
     ],
 )
 def test_a_target_refuses_options_that_it_cannot_hold(options, message):

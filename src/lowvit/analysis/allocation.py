@@ -10,14 +10,15 @@ from lowvit.calibration.mixers import is_wide
 from lowvit.errors import LowvitError
 from lowvit.export.sizes import Sizes
 from lowvit.quant.bitops import mixer_bitops
-from lowvit.quant.entropy import block_weights, mean_bits
+from lowvit.quant.entropy import SYMBOLS, TABLES, block_weights, mean_bits
 from lowvit.quant.layers import Weighted, quantized_layers, quantized_weights
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, STEP_PER_BIT
 from lowvit.quant.targets import ONNX_WIDTHS
 
 Widths = dict[str, float]  # a mean, where heads have learned different widths
 _WEIGHT = ".weight"
-_TABLE_BYTES = 1536  # of the coder
+_MIXER_BYTES = 512  # of its names and nodes
+_TABLE_BYTES, _CODER_BITS = 2 * TABLES * SYMBOLS, 0.03  # what the coder adds at most, in all and to each weight
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,13 @@ class Allocator:
         layers = {name: layer for name, (layer, _) in quantized_weights(self.model).items()}
         inner = {name: layer.weight.numel() for name, layer in block_weights(self.model).items()}
         least = ONNX_WIDTHS[0]
-        at_least = self.sizes.of_file({name: least if name in inner else MAX_BITS for name in layers}) + _TABLE_BYTES
+        at_least = self.sizes.of_file({name: least if name in inner else MAX_BITS for name in layers})
+        if self.sizes.format != "onnx":
+            at_least += min(_TABLE_BYTES, sum(inner.values()) * 2 // 3) + round(_CODER_BITS * sum(inner.values()) / 8)
         for name, layer in layers.items():
             rows, columns = layer.weight.flatten(1).shape
             gains_mixer = not layer.input_mixer and (name not in inner or is_wide(layer))
-            at_least += 8 * columns * gains_mixer + 6 * rows * (self.sizes.format == "c")
+            at_least += (8 * columns + _MIXER_BYTES) * gains_mixer + 6 * rows * (self.sizes.format == "c")
         if at_least > budget:
             raise LowvitError(
                 f"Even with {least}-bit weights, the {self.sizes.format} file is {at_least / 1e6:.4g} MB. Raise "

@@ -1,5 +1,6 @@
 """The peers' files, each made with its best ordinary setting, and timing that treats all runtimes alike."""
 
+import logging
 import os
 import statistics
 import time
@@ -14,6 +15,8 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from lowvit.export.onnx.model import open_session
 from lowvit.quant.torch_private import HAS_VNNI
+
+logging.getLogger().setLevel(logging.WARNING)  # ONNX Runtime's quantizer turns every library's notes on
 
 
 def write_dynamic_int8(source, target, reduce_range=not HAS_VNNI):

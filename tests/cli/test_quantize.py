@@ -76,6 +76,22 @@ def test_a_stop_loses_no_finished_work(chosen, quantize, tmp_path, monkeypatch, 
         quantize("--bits 1.25")
 
 
+def test_a_stop_amid_a_save_counts_no_image_twice(chosen, quantize, tmp_path, monkeypatch):
+    real, saved = curvature._Sums.save, []
+
+    def stopping(self, store, done):
+        saved.append(done)
+        if done == 4 and saved.count(done) == 3:
+            raise signals.Stopped(signal.SIGTERM)
+        real(self, store, done)
+
+    monkeypatch.setattr(curvature._Sums, "save", stopping)
+    with pytest.raises(signals.Stopped):
+        quantize()
+    quantize()
+    assert same(weights(tmp_path / "run"), weights(chosen))
+
+
 def test_another_run_is_not_taken_for_its_own(quantize, model_file, data, tmp_path):
     cli("train --bits 4 --epochs 0 --model", model_file, "--data", data, "--out", tmp_path / "run")
     for options, words in ("", "widths were given"), ("--bits 4", "another command"):

@@ -15,6 +15,7 @@ from lowvit.calibration import pipeline
 from lowvit.data.crops import Cropper
 from lowvit.models.card import Normalize
 from lowvit.quant.convert import plan_of
+from lowvit.quant.float_basis import rotated
 from lowvit.quant.oscillation import Oscillation
 from lowvit.training import constraints, new_run
 from lowvit.training.stepper import Stepper
@@ -57,7 +58,9 @@ def spy(monkeypatch):
 
     def spy(owner, name):
         real, calls = getattr(owner, name), []
-        monkeypatch.setattr(owner, name, lambda *args: calls.append((*args, real(*args))) or calls[-1][-1])
+        monkeypatch.setattr(
+            owner, name, lambda *args, **named: calls.append((*args, real(*args, **named))) or calls[-1][-1]
+        )
         return calls
 
     return spy
@@ -103,8 +106,9 @@ def test_the_loss_has_its_temperature_and_its_share_of_the_features(watch, tempe
     teacher = lowvit.load(run.folder / "float.safetensors")
     x = Normalize(teacher.card.preprocessing)(run.batches[0].images)
     expected = F.cross_entropy(run.start(x) / temperature, (teacher(x) / temperature).softmax(1)) * temperature**2
-    wanted = teacher.forward_features(x)
-    expected += share * F.mse_loss(run.start.forward_features(x), wanted) / wanted.var()
+    with rotated():  # in which no few channels outweigh the rest
+        wanted = teacher.forward_features(x)
+        expected += share * F.mse_loss(run.start.forward_features(x), wanted) / wanted.var()
     assert run.losses[0] == pytest.approx(expected.item(), rel=1e-4)
 
 

@@ -18,7 +18,7 @@ from lowvit.tasks.task import Task
 
 WEIGHING, FACTORING = "Weighing weights", "Factoring"
 _PIXELS = 2048  # of each image, for a convolution
-_STORED_AS, _SAVES = "curvature.state", 3
+_SAVES = 3
 
 
 def is_patch_embedding(layer: nn.Module) -> bool:
@@ -50,19 +50,46 @@ class Curvature(NamedTuple):
         return self.outputs.costs * self.inputs.costs.mean()
 
 
-class _Moments(nn.Module):
+class _Sums(nn.Module):
+    """What the pass adds up for one tensor. Each is stored by itself, so that saving takes little memory."""
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        super().__init__()
+        self.name, self.row_sums, self.done = f"{name}.curvature", tensor.detach().flatten(1).sum(1).cpu(), 0
+
+    def save(self, store: BlockStore, done: int) -> None:
+        if done > self.done:
+            store.write(self.name, {"done": done, "row_sums": self.row_sums, "sums": self.state_dict()})
+
+    def resume(self, store: BlockStore) -> None:
+        """Another processor may have chosen other transforms, to which the stored sums do not apply."""
+        state = store.read(self.name)
+        if state and state["row_sums"].allclose(self.row_sums, atol=1e-2 * self.row_sums.abs().mean().item()):
+            self.load_state_dict(state["sums"])
+            self.done = state["done"]
+
+
+class _TokenCosts(_Sums):
+    costs: Tensor
+
+    def __init__(self, name: str, embedding: Tensor) -> None:
+        super().__init__(name, embedding)
+        self.register_buffer("costs", torch.zeros_like(embedding[..., :1]))
+
+
+class _Moments(_Sums):
     origin: Tensor  # a first mean is taken off, or float32 would lose what varies
     total: Tensor
 
-    def __init__(self, layer: Weighted) -> None:
-        super().__init__()
+    def __init__(self, name: str, layer: Weighted) -> None:
+        super().__init__(name, layer.weight)
         rows, columns = layer.weight.flatten(1).shape
         self.has_windows = not isinstance(layer, QConv2d) or has_plain_windows(layer)
         self.is_centred = layer.bias is not None and self.has_windows
         self.inputs = Covariance(layer.weight, columns, self.has_windows)
         self.outputs = Covariance(layer.weight, rows, self.has_windows)
-        for name in "origin", "total":
-            self.register_buffer(name, layer.weight.new_zeros(columns))
+        for buffer in "origin", "total":
+            self.register_buffer(buffer, layer.weight.new_zeros(columns))
 
     @property
     def weight(self) -> float:
@@ -94,27 +121,6 @@ class _Moments(nn.Module):
         return Curvature(mean, inputs, self.outputs.feedback(images, own_steps))
 
 
-class _Sums(nn.Module):
-    """All that the pass adds up, in a form that can be stored."""
-
-    def __init__(self, layers: list[Weighted], embeddings: list[Tensor]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(map(_Moments, layers))
-        self.embeddings = nn.ParameterList(nn.Parameter(torch.zeros_like(each[..., :1]), False) for each in embeddings)
-        self.row_sums = torch.cat([layer.weight.flatten(1).sum(1) for layer in layers]).cpu()
-
-    def save(self, store: BlockStore, done: int) -> None:
-        store.write(_STORED_AS, {"done": done, "row_sums": self.row_sums, "sums": self.state_dict()})
-
-    def resume(self, store: BlockStore | None) -> int:
-        """Another processor may have chosen other transforms, to which the stored sums do not apply."""
-        state = store and store.read(_STORED_AS)
-        if not state or not state["row_sums"].allclose(self.row_sums, atol=1e-2 * self.row_sums.std().item()):
-            return 0
-        self.load_state_dict(state["sums"])
-        return state["done"]
-
-
 def measure_curvature(
     model: nn.Module,
     layers: dict[str, Weighted],
@@ -124,33 +130,39 @@ def measure_curvature(
     store: BlockStore | None = None,
 ) -> tuple[dict[str, Curvature], dict[str, Tensor]]:
     """Of the ``layers`` that a gradient reaches, and what a squared error costs in each token of the ``embeddings``."""
-    sums, images = _Sums(list(layers.values()), list(embeddings.values())), sum(map(len, chunks))
-    moments: dict[Weighted, _Moments] = dict(zip(layers.values(), sums.layers, strict=True))  # type: ignore[arg-type]
-    if done := sums.resume(store):
+    moments = {layer: _Moments(name, layer) for name, layer in layers.items()}
+    tokens = {name: _TokenCosts(name, embedding) for name, embedding in embeddings.items()}
+    sums, images = [*moments.values(), *tokens.values()], sum(map(len, chunks))
+    for each in sums:
+        if store:
+            each.resume(store)
+    if done := min(each.done for each in sums):
         log.warning("Continuing a calibration that had weighed %d of %d batches.", done, len(chunks))
 
     def watch(layer: Weighted, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if output.requires_grad:
+        if output.requires_grad and index >= moments[layer].done:
             held = [args[0].detach()]  # until the gradient comes, and no longer
             output.register_hook(lambda grad: moments[layer].add(layer, held.pop(), grad, index))
 
     with bar(WEIGHING, len(chunks), "batches", done) as progress, hooked(moments, after=watch):
         for index in range(done, len(chunks)):
-            for part in sums.modules() if index == first_held_out(len(chunks)) else ():
-                if isinstance(part, Covariance):
-                    part.hold_out()
+            for own in moments.values():
+                if index == first_held_out(len(chunks)) >= own.done:
+                    own.inputs.hold_out()
+                    own.outputs.hold_out()
             generator = torch.Generator().manual_seed(2 + index)
             grads = backpropagate(model, chunks[index], task, generator, {}, of=list(embeddings.values()))
-            for cost, grad in zip(sums.embeddings, grads, strict=True):
-                cost += grad.square().mean(-1, keepdim=True) / images
+            for embedding, grad in zip(tokens.values(), grads, strict=True):
+                embedding.costs += (index >= embedding.done) * grad.square().mean(-1, keepdim=True) / images
             return_freed_memory()
             if store and (index + 1) * _SAVES // len(chunks) > index * _SAVES // len(chunks):
-                sums.save(store, index + 1)
+                for each in sums:
+                    each.save(store, index + 1)
             progress.update()
-    del sums.layers  # so that each layer's sums are freed as it is factored
+    del sums  # so that each layer's are freed as it is factored
     reached = [name for name, layer in layers.items() if moments[layer].weight]
     found = {
         name: moments.pop(layers[name]).curvature(images, layers[name].plan.specs["weight"].coded)
         for name in track(reached, FACTORING, len(reached), "layers")
     }
-    return found, dict(zip(embeddings, sums.embeddings, strict=True))
+    return found, {name: embedding.costs for name, embedding in tokens.items()}

@@ -58,9 +58,7 @@ def spy(monkeypatch):
 
     def spy(owner, name):
         real, calls = getattr(owner, name), []
-        monkeypatch.setattr(
-            owner, name, lambda *args, **named: calls.append((*args, real(*args, **named))) or calls[-1][-1]
-        )
+        monkeypatch.setattr(owner, name, lambda *a, **k: calls.append((*a, real(*a, **k))) or calls[-1][-1])
         return calls
 
     return spy

@@ -95,9 +95,7 @@ def test_calibration_reads_training_images_only(train, monkeypatch):
     roots, read, calibrate = set(), Reader.read, new_run.calibrate
     monkeypatch.setattr(Reader, "read", lambda self, *a: roots.add(self.images.source.root.name) or read(self, *a))
     seen = []
-    monkeypatch.setattr(
-        new_run, "calibrate", lambda *args, **named: seen.append(set(roots)) or calibrate(*args, **named)
-    )
+    monkeypatch.setattr(new_run, "calibrate", lambda *a, **k: seen.append(set(roots)) or calibrate(*a, **k))
     assert summary(train(W4, "--epochs 0"))["step"] == 0
     assert seen == [{"train"}]
 

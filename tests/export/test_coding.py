@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from c_exports import build, export_c, start
-from helpers import coded, images, tiny
+from helpers import coded, images, quantized, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -54,6 +54,16 @@ def test_a_forged_stream_is_refused(model, tmp_path, key, change):
     write_file(tmp_path / "forged", file.header, file.tensors | {key: change(file.tensors[key])})
     with pytest.raises(LowvitError, match="is damaged"):
         lowvit.load(tmp_path / "forged")
+
+
+@pytest.mark.parametrize("bits", [3, 5, 6, 7])
+def test_an_onnx_file_holds_a_large_weight_at_any_width(bits, tmp_path):
+    wide, narrow = (
+        quantized(8, 8, tiny(embed_dim=99, num_heads=1, depth=1), override=f"*.fc1=w{b}") for b in (8, bits)
+    )
+    lowvit.export_onnx(narrow, tmp_path / "m.onnx")  # which checks each layer's output, and its integer kernel
+    saved = file_bytes(wide, "onnx") - (tmp_path / "m.onnx").stat().st_size
+    assert saved == pytest.approx(narrow.blocks[0].mlp.fc1.weight.numel() * (8 - bits) / 8, abs=3500)
 
 
 def test_only_floats_that_are_whole_steps_become_codes():

@@ -13,7 +13,6 @@ from lowvit.quant.bitops import mixer_bitops
 from lowvit.quant.entropy import SYMBOLS, TABLES, block_weights, mean_bits
 from lowvit.quant.layers import Weighted, quantized_layers, quantized_weights
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS, STEP_PER_BIT
-from lowvit.quant.targets import ONNX_WIDTHS
 
 Widths = dict[str, float]  # a mean, where heads have learned different widths
 _WEIGHT = ".weight"
@@ -78,7 +77,7 @@ class Allocator:
         """For ``--bits``. It errs low, by giving the other layers 8, and a mixer to each that may gain one."""
         layers = {name: layer for name, (layer, _) in quantized_weights(self.model).items()}
         inner = {name: layer.weight.numel() for name, layer in block_weights(self.model).items()}
-        least = ONNX_WIDTHS[0]
+        least = MIN_LEARNED_BITS
         at_least = self.sizes.of_file({name: least if name in inner else MAX_BITS for name in layers})
         if self.sizes.format != "onnx":
             at_least += min(_TABLE_BYTES, sum(inner.values()) * 2 // 3) + round(_CODER_BITS * sum(inner.values()) / 8)

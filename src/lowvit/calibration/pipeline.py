@@ -164,7 +164,7 @@ class Transformed:
         chunks = in_chunks(images)
         chunks = chunks if len(chunks) >= 4 else [chunk for chunk in images.tensor_split(4) if len(chunk)]
         given = model, placed, self.structure, chunks, self.task, store
-        return WidthPlacer(widths, *given) if (widths := self.quant.whole_widths) else StepPlacer(*given)
+        return StepPlacer(*given) if self.quant.is_coded else WidthPlacer(self.quant.whole_widths, *given)
 
 
 @devices.true_float32()

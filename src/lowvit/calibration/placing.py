@@ -7,7 +7,7 @@ import copy
 import heapq
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -27,7 +27,7 @@ from lowvit.models.structure.deriving import Structure
 from lowvit.quant.convert import plan_of
 from lowvit.quant.entropy import LEAST_CODED, BitCount, block_weights
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.quantizer import WeightQuantizer, set_enabled
+from lowvit.quant.quantizer import MIN_LEARNED_BITS, WeightQuantizer, set_enabled
 from lowvit.tasks.task import Task
 
 ROUNDING = "Rounding"
@@ -166,10 +166,9 @@ class StepPlacer(Placer):
 class WidthPlacer(Placer):
     """For formats that hold a whole width for each layer. The widening that removes most harm for a bit comes first."""
 
-    def __init__(self, widths: tuple[int, ...], *args: Any) -> None:
+    def __init__(self, widths: Callable[[int], tuple[int, ...]], *args: Any) -> None:
         super().__init__(*args)
-        self.narrowest = widths[0]
-        self.harms = {name: {bits: self._harm(name, bits) for bits in widths} for name in self.weights}
+        self.harms = {n: {bits: self._harm(n, bits) for bits in widths(w.numel())} for n, w in self.weights.items()}
         self.widenings = list(heapq.merge(*map(self._widenings, self.weights)))
 
     def _harm(self, name: str, bits: int) -> float:
@@ -186,9 +185,9 @@ class WidthPlacer(Placer):
             yield (harms[wide] - harms[narrow]) / (wide - narrow) / self.weights[name].numel(), name, narrow, wide
 
     def _widths(self, bits: float) -> dict[str, int]:
-        widths = dict.fromkeys(self.weights, self.narrowest)
+        widths = dict.fromkeys(self.weights, MIN_LEARNED_BITS)
         spare = bits * self.total - self._fixed_bits(self.model).total
-        spare -= self.narrowest * sum(self.counted.get(name, 0) for name in widths)
+        spare -= MIN_LEARNED_BITS * sum(self.counted.get(name, 0) for name in widths)
         for _, name, narrow, wide in self.widenings:
             if (spare := spare - (wide - narrow) * self.counted.get(name, 0)) < -1e-6 * self.total:
                 break

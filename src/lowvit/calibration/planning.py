@@ -121,7 +121,7 @@ class _Planner:
             specs["input"] = spec
         if bits := self.bits(product.module, "weight", product.in_block):
             groups = {"row": rows, "head": parts * heads, "tensor": parts}[self.options.weight_steps]
-            coded = is_placed(product.module, self.options) and not self.options.whole_widths
+            coded = is_placed(product.module, self.options) and self.options.is_coded
             specs["weight"] = Spec(bits, groups=groups, widths=self.widths(bits, product, parts, heads), coded=coded)
         values = product.macs // layer.get_parameter("weight")[:, 0].numel() * math.prod(getattr(layer, "stride", ()))
         return LayerPlan(product.role, product.macs, specs, parts, mixing=mixing, mixed_values=values if mixing else 0)

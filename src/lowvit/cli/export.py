@@ -83,7 +83,10 @@ def command(
     if not plan_of(loaded) and exporter.suffix:
         log.warning("%s is not quantized, so the file holds a float model.", model)
     if exporter is EXPORTERS["onnx"] and is_coded(loaded):
-        log.warning("ONNX holds no coded weights, so most take a byte. `lowvit quantize --format onnx` needs fewer.")
+        log.warning(
+            "ONNX holds no coded weights, so a layer is as wide as its largest code. "
+            " `lowvit quantize --format onnx` gives a smaller file."
+        )
     result = exporter.write(loaded, card_of(loaded), out, **({} if batch_size is None else {"batch_size": batch_size}))
     sized = out if exporter.suffix else out / "weights.bin"
     rows = [("float", result.float_bytes, result.float_seconds), (sized, result.bytes, result.seconds)]

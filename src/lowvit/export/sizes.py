@@ -24,7 +24,7 @@ from lowvit.quant.entropy import mean_bits
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import outside_quantizers
 from lowvit.quant.running import evaluating, on_cpu
-from lowvit.quant.targets import ONNX_WIDTHS
+from lowvit.quant.targets import onnx_widths
 
 SizedFormat = Literal["onnx", "packed", "c"]  # qdq and qonnx files have one size at any width
 
@@ -84,7 +84,9 @@ class Sizes:
 
     def _of_codes(self, widths: Mapping[str, float]) -> float:
         if self.format == "onnx":
-            widths = {name: min(width for width in ONNX_WIDTHS if width >= widths[name]) for name in self._codes}
+            widths = {
+                name: min(w for w in onnx_widths(count) if w >= widths[name]) for name, count in self._codes.items()
+            }
         return sum(count * widths[name] for name, count in self._codes.items()) / 8
 
     def of_file(self, widths: Mapping[str, float]) -> int:

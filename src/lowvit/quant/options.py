@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args, get_type_hints
 
 from lowvit.errors import LowvitError, check_range, flag
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS
-from lowvit.quant.targets import ONNX_WIDTHS, Target
+from lowvit.quant.targets import Target, onnx_widths
 
 # The options that shape the quantizers of weights, and of activations.
 SIDE_OPTIONS = {"w": ("weight_steps",), "a": ("attention_steps", "input_steps", "offsets", "softmax", "act_unsigned")}
@@ -59,7 +59,7 @@ class QuantOptions:
     """Leave matching layers in float, such as 'head' or 'blocks.11.*'."""
     target: Target | None = None
     """Use only quantizers that this export format can hold. With qonnx the softmax is plain, and with qdq the
-    weights, k, v and the softmax have at most 7 bits. With onnx, --bits gives each layer 2, 4 or 8."""
+    weights, k, v and the softmax have at most 7 bits. With onnx, --bits gives each layer a whole width."""
 
     def __post_init__(self) -> None:
         for field in "wbits", "abits":
@@ -109,12 +109,15 @@ class QuantOptions:
         return self.target in ("qdq", "qonnx")
 
     @property
-    def whole_widths(self) -> tuple[int, ...]:
-        """Those among which ``bits`` must choose for each layer. Without any, it codes the weights."""
+    def is_coded(self) -> bool:
+        """Whether ``bits`` codes the weights. Otherwise it gives each layer a whole width."""
+        return self.target not in ("onnx", "qonnx") and self.weight_steps == "row"
+
+    def whole_widths(self, count: int) -> tuple[int, ...]:
+        """For a weight of ``count`` codes."""
         if self.target == "onnx":
-            return ONNX_WIDTHS
-        is_coded = self.target != "qonnx" and self.weight_steps == "row"
-        return () if is_coded else tuple(range(MIN_LEARNED_BITS, MAX_BITS + (self.target != "qdq")))
+            return onnx_widths(count)
+        return tuple(range(MIN_LEARNED_BITS, MAX_BITS + (self.target != "qdq")))
 
     def width(self, side: str) -> int | None:
         """Of the blocks' weights (w) or activations (a). Codes that ``bits`` places are bytes."""

@@ -9,8 +9,12 @@ from lowvit.quant.layers import LayerPlan
 from lowvit.quant.quantizer import MAX_BITS, Spec
 
 Target = Literal["qdq", "qonnx", "onnx"]
-ONNX_WIDTHS = (2, 4, 8)  # that an ONNX file stores weights in
 RIGHT_OPERANDS = ("weight", "k", "v")
+
+
+def onnx_widths(count: int) -> tuple[int, ...]:
+    """That a weight of ``count`` codes is stored in. Those without a type take nodes, which only a large one repays."""
+    return tuple(range(2, MAX_BITS + 1)) if count >= 2**15 else (2, 4, MAX_BITS)
 
 
 def exceeds_int8(spec: Spec) -> bool:

@@ -13,10 +13,14 @@ from lowvit.quant import functional as fn
 from lowvit.quant.layers import Quantized
 from lowvit.quant.mixing import Mixer
 from lowvit.quant.quantizer import Quantizer
+from lowvit.quant.targets import onnx_widths
 
 
 def array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
+
+
+_NARROW_TYPES = {2: TensorProto.INT2, 4: TensorProto.INT4}
 
 
 class TokenGrid(NamedTuple):
@@ -158,12 +162,26 @@ class Builder:
         value = self("Mul", value, x.step)
         return value if x.offset is None else self("Add", value, x.offset)
 
+    def _bit_field(self, values: np.ndarray, bits: int) -> str:
+        """Flat int32 ``values`` of 1, 2 or 4 ``bits``, stored several to a byte."""
+        places = 2 ** np.arange(0, 8, bits, dtype=np.int32)
+        packed = np.pad(values, (0, -len(values) % len(places))).reshape(-1, len(places)) @ places
+        shifted = self("Div", self("Cast", packed.astype(np.uint8)[:, None], to=TensorProto.INT32), places)
+        return self("Slice", self("Reshape", self("Mod", shifted, np.int32(2**bits)), [-1]), [0], [len(values)])
+
     def weight_codes(self, codes: np.ndarray) -> str:
-        """Store ``codes`` in the narrowest type that holds them. Runtimes widen them to int8 once, on loading."""
-        for bits, kind in (2, TensorProto.INT2), (4, TensorProto.INT4):
-            if codes.min() >= -(2 ** (bits - 1)) and codes.max() < 2 ** (bits - 1):
-                narrow = codes.astype(np.int8).astype(helper.tensor_dtype_to_np_dtype(kind))
-                return self("Cast", narrow, to=TensorProto.INT8)
+        """Store ``codes`` in the fewest bits that hold them. Runtimes widen them to int8 once, on loading."""
+        bits = max(int(codes.max()), ~int(codes.min()), 1).bit_length() + 1
+        if bits not in (*_NARROW_TYPES, 8) and bits in onnx_widths(codes.size):
+            lifted, below = codes.astype(np.int32).ravel() + 2 ** (bits - 1), 0
+            total: Any = np.int32(-(2 ** (bits - 1)))
+            for size in (size for size in (4, 2, 1) if bits & size):
+                part = self._bit_field(lifted >> below & 2**size - 1, size)
+                total, below = self("Add", self("Mul", part, np.int32(2**below)), total), below + size
+            return self("Cast", self("Reshape", total, list(codes.shape)), to=TensorProto.INT8)
+        if kind := next((kind for width, kind in _NARROW_TYPES.items() if bits <= width), None):
+            narrow = codes.astype(np.int8).astype(helper.tensor_dtype_to_np_dtype(kind))
+            return self("Cast", narrow, to=TensorProto.INT8)
         return self.constant(codes.astype(np.int8))
 
     def unsigned(self, codes: str) -> str:

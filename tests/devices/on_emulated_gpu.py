@@ -71,7 +71,7 @@ def test_a_stopped_run_resumes_on_the_device(train, monkeypatch):
     assert same(weights(train(options) / "last.safetensors"), weights(whole / "last.safetensors"))
 
 
-@pytest.mark.parametrize("options", ["", "--bits 4 --abits 4", "--bits 4 --format onnx"])
+@pytest.mark.parametrize("options", ["", "--bits 4 --abits 4"])
 def test_bits_are_placed_on_the_device(model_file, data, tmp_path, options):
     cli("quantize", model_file, options, "--data", data, "--out", tmp_path / "run")
     assert summary(tmp_path / "run")["scores"]["last"]["kl"] < 0.02

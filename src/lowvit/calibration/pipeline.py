@@ -48,6 +48,11 @@ _TRIALS = "trials.state"
 _LOW = 6  # bits
 
 
+def scaled(images: int, pixels: int, most: int) -> int:
+    """As many images of ``pixels`` as take the time of ``images`` at 224 pixels."""
+    return min(max(images * 224**2 // pixels, 16), most)
+
+
 @dataclass(frozen=True)
 class CalibrationOptions:
     calib: Effort | None = None
@@ -78,7 +83,7 @@ class CalibrationOptions:
 
     def images(self, quant: QuantOptions, task: Task, pixels: int) -> int:
         at_224 = 32 if self.effort(quant, task) == "ranges" else 192 if quant.bits else 256
-        return self.calib_images or min(max(at_224 * 224**2 // pixels, 16), 1024)
+        return self.calib_images or scaled(at_224, pixels, 1024)
 
 
 def in_chunks(images: Tensor) -> list[Tensor]:

@@ -85,7 +85,7 @@ def command(
     if exporter is EXPORTERS["onnx"] and is_coded(loaded):
         log.warning(
             "ONNX holds no coded weights, so a layer is as wide as its largest code. "
-            " `lowvit quantize --format onnx` gives a smaller file."
+            "`lowvit quantize --format onnx` gives a smaller file."
         )
     result = exporter.write(loaded, card_of(loaded), out, **({} if batch_size is None else {"batch_size": batch_size}))
     sized = out if exporter.suffix else out / "weights.bin"

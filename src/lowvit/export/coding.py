@@ -22,6 +22,11 @@ class Encoded(NamedTuple):
     left: np.ndarray  # the words that are still to be read, before each turn of the lanes
 
 
+def narrowest_width(codes: np.ndarray) -> int:
+    """The fewest bits that hold the signed ``codes``, and at least 2."""
+    return max(int(codes.max()), ~int(codes.min()), 1).bit_length() + 1
+
+
 def lanes_for(symbols: int) -> int:
     return min(max(symbols // _SYMBOLS_A_LANE, 1), _MOST_LANES)
 

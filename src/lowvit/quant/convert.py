@@ -57,21 +57,22 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
     return {name: asdict(layer) for name, layer in plan.items()}
 
 
+def _width(layer: Quantized, *operands: str) -> str:
+    found = [layer.quantizer(operand) for operand in operands]
+    return f"{sum(32 if q is None else q.bits().mean().item() for q in found) / len(found):.3g}"
+
+
 def width_label(layer: Quantized) -> str:
     """Such as ``W4A8``, with 32 for float and a mean where widths differ."""
-
-    def mean(*operands: str) -> str:
-        found = [layer.quantizer(operand) for operand in operands]
-        return f"{sum(32 if q is None else q.bits().mean().item() for q in found) / len(found):.3g}"
-
     if not isinstance(layer, Weighted):
-        return f"A{mean(*layer.OPERANDS)}"
-    return f"W{mean_bits([layer]):.3g}A{mean('input')}" if is_coded(layer) else f"W{mean('weight')}A{mean('input')}"
+        return f"A{_width(layer, *layer.OPERANDS)}"
+    weight = f"{mean_bits([layer]):.3g}" if is_coded(layer) else _width(layer, "weight")
+    return f"W{weight}A{_width(layer, 'input')}"
 
 
 def _kind(layer: Quantized) -> str:
     if is_coded(layer):
-        return f"coded layers at A{width_label(layer).partition('A')[2]}"
+        return f"coded layers at A{_width(layer, 'input')}"
     return f"{'attention modules' if isinstance(layer, QAttention) else 'layers'} at {width_label(layer)}"
 
 

@@ -15,7 +15,7 @@ from lowvit.calibration.curvature import FACTORING, WEIGHING
 from lowvit.calibration.fitting import CALIBRATING
 from lowvit.calibration.importance import WEIGHING_ACTIVATIONS
 from lowvit.calibration.int8 import JUDGING, Int8Judge
-from lowvit.calibration.pipeline import FEWEST_TO_CHOOSE, Judge, rough
+from lowvit.calibration.pipeline import FEWEST_TO_CHOOSE, Judge, rough, scaled
 from lowvit.calibration.placing import ROUNDING
 from lowvit.calibration.statistics import MEASURING
 from lowvit.checkpoint.container import ModelFile
@@ -47,11 +47,6 @@ class Choice(NamedTuple):
     judge: Callable[[nn.Module, Batches], Judge]  # from the float model and the held-out images
     most_held: Callable[[int], int]  # from an image's pixels
     held_out: int | None = None
-
-
-def scaled(images: int, pixels: int, most: int) -> int:
-    """As many images of ``pixels`` as take the time of ``images`` at 224 pixels."""
-    return min(max(images * 224**2 // pixels, 16), most)
 
 
 AS_GOOD_AS_INT8 = Choice(

@@ -13,6 +13,7 @@ from lowvit.analysis.search.goal import Goal, Judge
 from lowvit.analysis.search.record import FILE, Candidate, Exported, Record, read_record
 from lowvit.calibration.fewest_bits import FIRST_BITS
 from lowvit.calibration.int8 import Int8
+from lowvit.calibration.pipeline import scaled
 from lowvit.console import log
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
@@ -31,7 +32,7 @@ from lowvit.tasks.table import task_of
 from lowvit.training import run_folder
 from lowvit.training.digest import labels_digest, model_digest
 from lowvit.training.job import Job
-from lowvit.training.quantizing import Batches, Choice, quantize_run, scaled
+from lowvit.training.quantizing import Batches, Choice, quantize_run
 from lowvit.training.state import Summary
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lowvit import seals
 from lowvit.export.c.coded import CodedParts
 from lowvit.export.c.steps import refused
-from lowvit.export.coding import as_codes
+from lowvit.export.coding import as_codes, narrowest_width
 
 PANEL, GROUP, RUN, CACHE_LINE = 16, 4, 32, 64  # as in steps.h
 _START = b"lowvit weights\n\0" + seals.BLANK.encode().ljust(32, b"\0")  # of the header in steps.h
@@ -102,7 +102,7 @@ class Weights:
         if (key := hashlib.sha256(b"coded %d %s" % (len(rows), rows.tobytes())).digest()) not in self.positions:
             first = len(self.coded.ends) - 1
             for panel in np.split(rows, len(rows) // PANEL):
-                self.coded.add_panel(panel, max(int(panel.max()), ~int(panel.min()), 1).bit_length() + 1)
+                self.coded.add_panel(panel, narrowest_width(panel))
             self.positions[key] = self.add(np.array(self.coded.ends[first:], "<u4").tobytes())
         return self.positions[key]
 

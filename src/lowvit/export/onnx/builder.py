@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from lowvit.export.coding import narrowest_width
 from lowvit.export.onnx.model import INPUT
 from lowvit.quant import functional as fn
 from lowvit.quant.layers import Quantized
@@ -171,7 +172,7 @@ class Builder:
 
     def weight_codes(self, codes: np.ndarray) -> str:
         """Store ``codes`` in the fewest bits that hold them. Runtimes widen them to int8 once, on loading."""
-        bits = max(int(codes.max()), ~int(codes.min()), 1).bit_length() + 1
+        bits = narrowest_width(codes)
         if bits not in (*_NARROW_TYPES, 8) and bits in onnx_widths(codes.size):
             lifted, below = codes.astype(np.int32).ravel() + 2 ** (bits - 1), 0
             total: Any = np.int32(-(2 ** (bits - 1)))

@@ -32,11 +32,11 @@ import lowvit
 from lowvit import devices, signals
 from lowvit.cli import demo
 from lowvit.cli.main import run
+from lowvit.compiling import blocks as compiling
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits
-from lowvit.quant import compiling
 from lowvit.quant.blocks import blocks_of
 from lowvit.training.metrics import read_metrics
 from lowvit.training.run_folder import read_summary

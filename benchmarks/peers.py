@@ -14,7 +14,7 @@ from onnxruntime.quantization import QuantType, quant_pre_process, quantize_dyna
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from lowvit.export.onnx.model import open_session
-from lowvit.quant.torch_private import HAS_VNNI
+from lowvit.torch_private import HAS_VNNI
 
 logging.getLogger().setLevel(logging.WARNING)  # ONNX Runtime's quantizer turns every library's notes on
 

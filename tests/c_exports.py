@@ -11,7 +11,7 @@ from filelock import FileLock
 from PIL import Image
 
 from lowvit.export.c.folder import write_folder
-from lowvit.quant.torch_private import HAS_VNNI
+from lowvit.torch_private import HAS_VNNI
 
 SANITIZED = "CFLAGS=-O1 -Werror -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 _STAND_IN = [  # for a processor without AVX-512 VNNI

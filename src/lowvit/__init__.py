@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from lowvit.api.jobs import evaluate, train
     from lowvit.api.own_loop import Regulariser, param_groups
     from lowvit.api.quantizing import quantize
+    from lowvit.compiling.blocks import compile
     from lowvit.export.exporters import export_onnx, save
     from lowvit.loading import load
-    from lowvit.quant.compiling import compile
     from lowvit.quant.running import outputs
 
 __all__ = [
@@ -32,7 +32,7 @@ __version__ = "0.1.0"
 # Imported on first use, because importing torch would make `lowvit --help` take seconds.
 _HOMES = {
     "Regulariser": "api.own_loop",
-    "compile": "quant.compiling",
+    "compile": "compiling.blocks",
     "evaluate": "api.jobs",
     "export_onnx": "export.exporters",
     "load": "loading",

@@ -80,7 +80,7 @@ def test_weights_that_round_to_zero_fetch_the_mean_of_the_values(written_out):
         attention = QWrittenAttention() if written_out else QAttention()
         attention.attach(LayerPlan("attention", 0, {"softmax": Spec(4, False)}, peak=True, centred=centred), "cpu")
         attention.softmax_quantizer.assign(torch.tensor([1 / 15]))
-        found.append(attention.mix((q @ k.mT).softmax(-1), v) if written_out else attention(q, k, v))
+        found.append(attention((q @ k.mT).softmax(-1), v, True) if written_out else attention(q, k, v))
     assert found[0].flatten().tolist() == pytest.approx([3, 3])
     assert found[1].flatten().tolist() == pytest.approx([3 * 54.598 / 153.598] * 2, rel=1e-3)  # e^4 / (e^4 + 99)
 

@@ -13,7 +13,7 @@ from lowvit.calibration.covariance import Covariance
 from lowvit.calibration.fewest_bits import best_of, next_bits
 from lowvit.calibration.int8 import Int8
 from lowvit.calibration.rounding import Feedback, spread_rounding_errors
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.convert import plan_of
 from lowvit.quant.entropy import block_weights, mean_bits
 from lowvit.tasks.classes import Classes

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lowvit.cli import demo
-from lowvit.quant import compiling
+from lowvit.compiling import blocks as compiling
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from lowvit.models.structure.products import Attention
 from lowvit.models.structure.streams import Branch, Norm, Stream
 from lowvit.models.structure.trace import Rows
 from lowvit.quant.running import hooked
-from lowvit.quant.torch_private import tree_leaves
+from lowvit.torch_private import tree_leaves
 
 
 def test_a_vit_is_described_in_full():

@@ -13,10 +13,12 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.checkpoint import checkpoint
 
 import lowvit
-from lowvit import LowvitError
-from lowvit.quant import compiling, integer_products, quick_gelu, torch_private
+from lowvit import LowvitError, torch_private
+from lowvit.compiling import blocks as compiling
+from lowvit.compiling import quick_gelu
+from lowvit.compiling.check import Checked, Verdicts, differences
+from lowvit.ops.cpu import products as integer_products
 from lowvit.quant.blocks import blocks_of
-from lowvit.quant.compile_check import Checked, Verdicts, differences
 from lowvit.quant.mixing import Mixer, Mixing
 
 

@@ -4,7 +4,7 @@ from helpers import images, quantized, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.bitops import bitops, learned_widths, settle_widths
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.oscillation import Oscillation

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.analysis.sensitivity import operands
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.layers import Weighted, quantized_layers
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer
 from lowvit.quant.running import hooked, outputs

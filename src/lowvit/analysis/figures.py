@@ -16,7 +16,7 @@ from lowvit.analysis.analyze import Analysis
 from lowvit.analysis.run import Run
 from lowvit.analysis.search import frontier
 from lowvit.analysis.search.record import Record
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.layers import EDGE_ROLES, quantized_weights
 
 STYLE: Any = {

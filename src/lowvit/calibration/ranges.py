@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.convert import Plan
 from lowvit.quant.quantizer import MAX_BITS, Quantizer, WeightQuantizer
 from lowvit.quant.running import evaluating, hooked, outputs

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lowvit.models.structure.parts import Part
 from lowvit.quant.running import outputs
-from lowvit.quant.torch_private import tree_map_only
+from lowvit.torch_private import tree_map_only
 
 
 class Reached(Exception):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 
 _TILE = 16
 _UNRELATED_ROWS = 1024  # rounded at a time, where they pass no errors to each other

@@ -22,8 +22,8 @@ from lowvit.quant.bitops import learned_widths
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import quantizers
 from lowvit.quant.running import Outputs, hooked, output_tensor, outputs
-from lowvit.quant.torch_private import HAS_BF16
 from lowvit.tasks.task import Task
+from lowvit.torch_private import HAS_BF16
 
 _STORED_AS = "tuning.state"
 _SAVES = 10

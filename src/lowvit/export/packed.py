@@ -13,6 +13,7 @@ from lowvit.errors import LowvitError
 from lowvit.export import coding
 from lowvit.models.build import load_weights
 from lowvit.models.card import Card
+from lowvit.ops.cpu.weight import drop_floats
 from lowvit.quant.entropy import is_coded, tables_for
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers
@@ -147,5 +148,5 @@ def read_packed(file: ModelFile, into: nn.Module | None = None) -> nn.Module:
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for layer, _ in quantized_weights(model).values():
         if into is None and uses[id(layer.weight)] == 1:
-            layer.keep_only_codes()
+            drop_floats(layer)
     return model

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowvit.quant import torch_private
+from lowvit import torch_private
 from lowvit.quant.bases import Basis, Boundary, Rotations, boundary_of, has_its_readers
 
 _PLAIN = ("pixel_values", "pixel_mask", "labels", "return_dict", "interpolate_pos_encoding", "num_items_in_batch")

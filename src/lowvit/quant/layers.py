@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from lowvit.quant import integer_linear, integer_products, torch_private
-from lowvit.quant.functional import bounds
-from lowvit.quant.integer_linear import IntegerLinear, WeightCodes
-from lowvit.quant.integer_weight import IntegerWeight, drop_floats, restore_floats
+from lowvit import ops
 from lowvit.quant.mixing import MIXER, Mixer, Mixing
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer
 
@@ -50,11 +46,6 @@ class Quantized(nn.Module):
     rounds_gradients = False
     """Whether compiled training on the CPU may round gradients: to int8 in a layer, and to bf16 in an attention."""
 
-    @property
-    def gains_by_rounding(self) -> bool:
-        """Whether this machine's CPU has a faster product for rounded gradients."""
-        raise NotImplementedError
-
     def attach(self, plan: LayerPlan, device: torch.device) -> None:
         self.plan = plan
         for operand in self.OPERANDS:
@@ -69,21 +60,6 @@ class Quantized(nn.Module):
         return x if quantizer is None else quantizer(x)
 
 
-def is_plain(x: Tensor) -> bool:
-    """Whether this is float32 on the CPU, and not being recorded for another machine."""
-    is_recorded = torch_private.is_exporting() or torch.jit.is_tracing()
-    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not is_recorded
-
-
-def _codes(weight: Tensor, quantizer: WeightQuantizer) -> WeightCodes:
-    codes = WeightCodes.of(quantizer.codes(weight.flatten(1)), quantizer.grid(weight.flatten(1)).step)
-    return codes._replace(columns=codes.columns.contiguous())
-
-
-def _marks(quantizer: Quantizer) -> Tensor:
-    return torch.cat([quantizer.step(), quantizer.bits()])
-
-
 class Weighted(Quantized):
     OPERANDS = ("input", "weight")
     weight: Tensor
@@ -91,11 +67,12 @@ class Weighted(Quantized):
     input_quantizer: Quantizer | None
     weight_quantizer: WeightQuantizer | None
     input_mixer: Mixer | None
-    _kept: tuple[tuple, Tensor, WeightCodes] | None = None
+    kept_codes: Any = None
+    """The CPU's back end keeps them here between evaluations."""
 
     def attach(self, plan: LayerPlan, device: torch.device) -> None:
         super().attach(plan, device)
-        self._kept = None
+        self.kept_codes = None
         self.add_module(MIXER, Mixer(plan.mixing, self.weight) if plan.mixing else None)
 
     def mixed(self, x: Tensor) -> Tensor:
@@ -104,59 +81,24 @@ class Weighted(Quantized):
 
     def train(self, mode: bool = True) -> Self:
         if mode:
-            self._kept = None
+            self.kept_codes = None
         return super().train(mode)
 
-    @property
-    def multiplies_integers(self) -> bool:
-        """Whether this machine's CPU is faster on this layer's codes than on floats."""
-        pair = self.input_quantizer, self.weight_quantizer
-        ranges = [bounds(q.spec.bits, q.spec.signed) for q in pair if q is not None and q.uniform]
-        return len(ranges) == 2 and integer_products.suits(*ranges)
+    def rows(self, x: Tensor) -> Tensor | None:
+        return x
 
-    gains_by_rounding = multiplies_integers
+    def from_rows(self, product: Tensor) -> Tensor:
+        return product
 
-    def _kept_codes(self, x: Tensor) -> WeightCodes | None:
-        """In evaluation on the CPU, the weight's codes, which are found again only after a change."""
-        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or not is_plain(x):
-            restore_floats(self)
-            return None
-        if (quantizer := self.weight_quantizer) is None or not quantizer.enabled:
-            return None
-        if isinstance(self.weight, IntegerWeight) and torch.equal(self.weight.marks, _marks(quantizer)):
-            return self.weight.codes
-        key = self.weight.data_ptr(), torch_private.version(self.weight), quantizer.spec
-        marks = torch.cat([self.weight.flatten(1).sum(1), _marks(quantizer)])  # for changes that torch does not count
-        if self._kept is None or self._kept[0] != key or not torch.equal(self._kept[1], marks):
-            self._kept = key, marks, _codes(self.weight, quantizer)
-        return self._kept[2]
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        raise NotImplementedError
 
-    @torch.no_grad()
-    def keep_only_codes(self) -> None:
-        """For a weight that lies on its codes."""
-        assert self.weight_quantizer is not None
-        drop_floats(self, _codes(self.weight, self.weight_quantizer), _marks(self.weight_quantizer))
-
-    def _linear(self, x: Tensor) -> Tensor:
-        """``x`` times the weight's rows, on integer codes where that is faster."""
-        xq, wq, kept = self.input_quantizer, self.weight_quantizer, self._kept_codes(x)
-        if not (is_plain(x) and xq and wq and self.multiplies_integers):
-            weight = kept.values() if kept else self.quantized("weight", self.weight.flatten(1))
-            return F.linear(self.quantized("input", x), weight, self.bias)
-        tokens = x.reshape(-1, x.shape[-1])
-        xg = xq.grid(tokens)
-        if kept:
-            y = integer_linear.evaluate(tokens, xg, kept, self.bias)
-        else:
-            weight, rounds = self.weight.flatten(1), self.rounds_gradients and torch.compiler.is_compiling()
-            wg = wq.grid(weight)
-            y = IntegerLinear.apply(tokens, xg.step, xg.offset, xg[2:], weight, wg.step, wg[2:], self.bias, rounds)
-        return y.reshape(*x.shape[:-1], y.shape[1])
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.qlinear(self, input)
 
 
 class QLinear(Weighted, nn.Linear):  # type: ignore[misc]
-    def forward(self, input: Tensor) -> Tensor:
-        return self._linear(self.mixed(input))
+    pass
 
 
 class QConv2d(Weighted, nn.Conv2d):
@@ -169,16 +111,17 @@ class QConv2d(Weighted, nn.Conv2d):
             and all(side % size == 0 for side, size in zip(sides, self.kernel_size, strict=True))
         )
 
-    def forward(self, input: Tensor) -> Tensor:
-        input = self.mixed(input)
-        if not (
-            input.ndim == 4 and self.tiles(input.shape[2:]) and self.input_quantizer and self.input_quantizer.enabled
-        ):
-            kept = self._kept_codes(input)
-            weight = kept.values().reshape(self.weight.shape) if kept else self.quantized("weight", self.weight)
-            return self._conv_forward(self.quantized("input", input), weight, self.bias)
-        patches = input.unflatten(3, (-1, self.kernel_size[1])).unflatten(2, (-1, self.kernel_size[0]))
-        return self._linear(patches.permute(0, 2, 4, 1, 3, 5).flatten(3)).permute(0, 3, 1, 2)
+    def rows(self, x: Tensor) -> Tensor | None:
+        if not (x.ndim == 4 and self.tiles(x.shape[2:]) and self.input_quantizer and self.input_quantizer.enabled):
+            return None
+        patches = x.unflatten(3, (-1, self.kernel_size[1])).unflatten(2, (-1, self.kernel_size[0]))
+        return patches.permute(0, 2, 4, 1, 3, 5).flatten(3)
+
+    def from_rows(self, product: Tensor) -> Tensor:
+        return product.permute(0, 3, 1, 2)
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._conv_forward(x, weight, self.bias)
 
 
 def quantized_class(module: nn.Module) -> type[Weighted] | None:

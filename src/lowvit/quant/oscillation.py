@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.stacks import stacks
-from lowvit.quant.torch_private import copy_to_each
+from lowvit.torch_private import copy_to_each
 
 MOMENTUM = 0.01
 OSCILLATING = 0.005  # the frequency above which a weight counts

@@ -8,7 +8,8 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from lowvit.quant import functional as fn
+from lowvit import ops
+from lowvit.ops import functional as fn
 from lowvit.quant.mixing import MIXER
 
 MIN_LEARNED_BITS, MAX_BITS = 2, 8
@@ -66,7 +67,7 @@ class Quantizer(nn.Module):
 
     def step(self) -> Tensor:
         step = self.base_step if self.log_gain is None else gained(self.base_step, self.log_gain)
-        return _stored(step if self.width is None else step * STEP_PER_BIT ** (self.bits() - self.spec.bits))
+        return fn.stored(step if self.width is None else step * STEP_PER_BIT ** (self.bits() - self.spec.bits))
 
     def offset(self) -> Tensor | None:
         return None if self.shift is None else self.base_offset + self.shift * self.base_step
@@ -84,12 +85,7 @@ class Quantizer(nn.Module):
 
     def align(self, values: Tensor, x: Tensor) -> Tensor:
         """Shape one value a group to broadcast against ``x``."""
-        if self.spec.groups == 1:
-            return values
-        if not torch.compiler.is_compiling():
-            return values[:, None, None]
-        # With a copy for each row, Inductor sees loops of one shape around the softmax, and fuses them.
-        return _stored(values[:, None].expand(x.shape[:-1]).flatten()).view(*x.shape[:-1], 1)
+        return values if self.spec.groups == 1 else fn.for_each_head(values, x)
 
     def grid(self, x: Tensor) -> fn.Grid:
         offset = self.offset()
@@ -107,9 +103,7 @@ class Quantizer(nn.Module):
         if not self.enabled:
             return x
         stops_clipped &= not self.spec.by_token  # a token's extremes set its range, so they do reach the output
-        if self.uniform:
-            return fn.FakeQuantize.apply(x, *self.grid(x), stops_clipped)
-        return fn.fake_quantize_plain(x, self.grid(x), stops_clipped).to(x.dtype)
+        return ops.fake_quantize(x, self.grid(x), stops_clipped)
 
     def extra_repr(self) -> str:
         return str(self.spec)
@@ -145,11 +139,6 @@ class WeightQuantizer(Quantizer):
 
 def gained(step: Tensor, log_gain: Tensor) -> Tensor:
     return step * log_gain.clamp(-16, 16).exp()
-
-
-def _stored(values: Tensor) -> Tensor:
-    """``values``, made to pass through memory: otherwise Inductor computes them again for each element they scale."""
-    return values.as_strided(values.shape, (1,)) if torch.compiler.is_compiling() else values
 
 
 def _spread(values: Tensor, length: int) -> Tensor:

@@ -6,10 +6,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.stacks import run_of_each, stacks
-from lowvit.quant.torch_private import add_to_each
+from lowvit.torch_private import add_to_each
 
 
 def ramp(progress: float) -> float:

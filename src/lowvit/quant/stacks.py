@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.layers import Weighted
 from lowvit.quant.quantizer import WeightQuantizer, gained
 

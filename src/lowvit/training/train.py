@@ -11,6 +11,7 @@ from torch import nn
 from lowvit import devices, distributed, files
 from lowvit.calibration.int8 import Int8
 from lowvit.checkpoint.container import ModelFile
+from lowvit.compiling.blocks import compile
 from lowvit.console import log
 from lowvit.data.augmenting import Augmenter, AugmentOptions
 from lowvit.data.batches import Reader, TrainingBatches
@@ -27,10 +28,9 @@ from lowvit.errors import LowvitError
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of, with_card
 from lowvit.models.transformers_models import is_transformers_model
+from lowvit.ops.cpu.products import IS_FAST
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
-from lowvit.quant.compiling import compile
-from lowvit.quant.integer_products import IS_FAST
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score
 from lowvit.training import defaults, run_folder

@@ -5,21 +5,22 @@ run step by step. The model then takes over each of its codes that proves rightl
 """
 
 from collections import defaultdict, deque
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from lowvit import ops
 from lowvit.export.c.memory import Memory, stride_of
 from lowvit.export.c.sources.model import Model, pointer
 from lowvit.export.c.steps import Attention, Linear, Program
 from lowvit.export.c.weights import CACHE_LINE
 from lowvit.export.exported import failed, is_close, is_rightly_rounded
-from lowvit.quant import functional as fn
-from lowvit.quant.layers import Weighted, quantized_layers
+from lowvit.ops import functional as fn
+from lowvit.ops.operands import Layer
+from lowvit.ops.reference import Reference
+from lowvit.quant.layers import quantized_layers
 from lowvit.quant.running import outputs, sharing_copy
 
 _Seen = tuple[Tensor, Tensor | None]  # codes counted from the lowest, and each token's zero
@@ -63,7 +64,7 @@ def _attention_codes(step: Attention, stepper: Stepper, index: int) -> dict[str,
     }
 
 
-def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor, **_: Any) -> Tensor:
+def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor) -> Tensor:
     """``x`` quantized with the library's codes, in the rows that it computed."""
     grid = quantizer.grid(x)
     own = fn.to_codes(x, grid)
@@ -82,9 +83,18 @@ def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor, **_: Any
     return fn.from_codes(own, grid)
 
 
-def _linear(name: str, waiting: deque[_Seen], layer: Weighted, x: Tensor) -> Tensor:
-    tokens = _adopt(f"{name}.input", waiting, layer.input_quantizer, x.reshape(-1, x.shape[-1]))
-    return F.linear(tokens, layer.quantized("weight", layer.weight.flatten(1)), layer.bias).view(*x.shape[:-1], -1)
+class _Adopting(Reference):
+    """The back end that goes on with the library's codes, so that one flipped rounding does not spread."""
+
+    def __init__(self, model: nn.Module, seen: dict[tuple[str, str], deque[_Seen]]) -> None:
+        self.names: dict[Any, str] = {layer: name for name, layer in quantized_layers(model).items()}
+        self.seen = seen
+
+    def operand(self, layer: Layer, operand: str, x: Tensor, **options: Any) -> Tensor:
+        if operand == "weight":
+            return super().operand(layer, operand, x, **options)
+        name, rows = self.names[layer], x.reshape(-1, x.shape[-1]) if operand == "input" else x
+        return _adopt(f"{name}.{operand}", self.seen[name, operand], layer.quantizer(operand), rows).view(x.shape)
 
 
 @torch.no_grad()
@@ -100,14 +110,9 @@ def check_library(compiled: Model, program: Program, memory: Memory, model: nn.M
         stepper.run(index)
 
     shadow = sharing_copy(model)
-    for name, layer in quantized_layers(shadow).items():
-        if isinstance(layer, Weighted):
-            vars(layer)["_linear"] = partial(_linear, name, seen[name, "input"], layer)
-            continue
-        for operand in layer.OPERANDS:
-            quantizer = layer.quantizer(operand)
-            vars(quantizer)["forward"] = partial(_adopt, f"{name}.{operand}", seen[name, operand], quantizer)
+    with ops.using(_Adopting(shadow, seen)):
+        reference = outputs(shadow, image[None])
     found, whole = compiled.named(stepper.floats), compiled(image.numpy())
-    for name, expected in outputs(shadow, image[None]).items():
+    for name, expected in reference.items():
         if not (is_close(torch.from_numpy(found[name]), expected[0]) and np.array_equal(found[name], whole[name])):
             raise failed(f"the output {name} differs from the model's")

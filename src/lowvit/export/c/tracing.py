@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lowvit import ops
 from lowvit.export.c.addresses import Addresses
 from lowvit.export.c.layers import check_quantizers, split_mask, weighted_steps
 from lowvit.export.c.steps import Attention, Matrix, Program, Rows, Step, View, refused
 from lowvit.models.structure.flow import MOVES, RESHAPES
+from lowvit.ops.reference import Reference
 from lowvit.quant.attention import QAttention
 from lowvit.quant.layers import QConv2d, Weighted, quantized_layers
 from lowvit.quant.running import hooked, outputs, sharing_copy
-from lowvit.quant.torch_private import TorchDispatchMode, tree_leaves
+from lowvit.torch_private import TorchDispatchMode, tree_leaves
 
 _MOST_AXES = 4
 _MOST_KEYS = 1 << 14  # over which the kernels can sum the softmax's codes
@@ -150,7 +152,7 @@ class _Tracer(TorchDispatchMode):
     def weighted(self, name: str, layer: Weighted, x: Tensor) -> Tensor:
         with self.muted():
             if x not in self.addresses:
-                return layer(x)
+                return Reference().qlinear(layer, x)
             if not isinstance(layer, QConv2d):
                 encode, product = weighted_steps(name, layer, self.view(self.addresses[x]))
                 self.steps.append(encode)
@@ -170,7 +172,7 @@ class _Tracer(TorchDispatchMode):
         return self.view(tokens if x in self.addresses else self.addresses_of(tokens), in_order=True)
 
     def attention(
-        self, name: str, layer: QAttention, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float, dropout: float
+        self, name: str, layer: QAttention, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float
     ) -> Tensor:
         with self.muted():
             if q.ndim != 4 or k.shape != v.shape or q[:, :, 0].shape != k[:, :, 0].shape or self.varies(mask):
@@ -198,6 +200,22 @@ class _Tracer(TorchDispatchMode):
         return self.steps[-1].target, tuple(x.shape[1:])
 
 
+class _Recording(Reference):
+    """The back end that hands each operator to the tracer, with the layer of ``model`` that is running."""
+
+    def __init__(self, tracer: _Tracer, model: nn.Module) -> None:
+        self.tracer = tracer
+        self.layers: dict[str, Any] = quantized_layers(model)
+
+    def qlinear(self, layer: Any, x: Tensor) -> Tensor:
+        return self.tracer.weighted(self.tracer.name, self.layers[self.tracer.name], x)
+
+    def qattention(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float, dropout: float
+    ) -> Tensor:
+        return self.tracer.attention(self.tracer.name, self.layers[self.tracer.name], q, k, v, mask, scale)
+
+
 def _known_gelu(module: nn.Module) -> str | None:
     """Libraries write their own GELUs out in many ways, so each is known by its values."""
     if not re.search("gelu", type(module).__name__, re.IGNORECASE) or list(module.parameters()):
@@ -211,11 +229,6 @@ def trace_steps(model: nn.Module, shape: tuple[int, int, int]) -> Program:
     check_quantizers(model)
     tracer, hollow = _Tracer(torch.zeros(1, *shape)), sharing_copy(model)
     names = {module: name for name, module in hollow.named_modules() if name}
-    for name, layer in quantized_layers(model).items():
-        if isinstance(layer, QAttention):
-            vars(hollow.get_submodule(name))["attend"] = partial(tracer.attention, name, layer)
-        elif isinstance(layer, Weighted):
-            vars(hollow.get_submodule(name))["forward"] = partial(tracer.weighted, name, layer)
     for module in names:
         if function := _known_gelu(module):
             vars(module)["forward"] = partial(tracer.activation, function)
@@ -223,6 +236,7 @@ def trace_steps(model: nn.Module, shape: tuple[int, int, int]) -> Program:
     def leave(*_: Any) -> None:
         tracer.running.pop()
 
-    with hooked(names, lambda module, args: tracer.running.append(names[module]), leave), tracer:
+    entered = hooked(names, lambda module, args: tracer.running.append(names[module]), leave)
+    with entered, ops.using(_Recording(tracer, model)), tracer:
         results = outputs(hollow, tracer.image)
     return Program(tracer.steps, {name: tracer.output(name, x) for name, x in results.items()})

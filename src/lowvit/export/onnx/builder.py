@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowvit.export.coding import narrowest_width
 from lowvit.export.onnx.model import INPUT
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.layers import Quantized
 from lowvit.quant.mixing import Mixer
 from lowvit.quant.quantizer import Quantizer

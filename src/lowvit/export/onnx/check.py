@@ -17,7 +17,7 @@ from lowvit.export.exported import failed, is_close, is_rightly_rounded, toleran
 from lowvit.export.onnx.builder import Use
 from lowvit.export.onnx.lowering import Lowered
 from lowvit.export.onnx.model import INPUT, open_session
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.attention import QAttention, QWrittenAttention
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.mixing import MIXER

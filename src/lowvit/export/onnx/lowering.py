@@ -15,7 +15,8 @@ from lowvit.export.onnx.builder import Builder, Use
 from lowvit.export.onnx.pruning import needed, read_by
 from lowvit.export.onnx.skeleton import DOMAIN, Skeleton
 from lowvit.export.onnx.tables import as_table
-from lowvit.quant.attention import LEAST_PEAK, QAttention
+from lowvit.ops.reference import LEAST_PEAK
+from lowvit.quant.attention import QAttention
 from lowvit.quant.layers import QConv2d, Weighted
 
 INT2_OPSET = 25
@@ -109,7 +110,7 @@ class Lowering:
         return g("Add", output, g("Mul", mean, g("ReduceSum", weights, [-1]))) if mean else output
 
     def _sdpa(self, use: Use, rank: int, scale: float, hides_rows: bool) -> str:
-        """The arithmetic of ``QAttention.attend``. ``hides_rows`` is whether the mask can hide all keys of a query."""
+        """As ``Reference.qattention``. ``hides_rows`` is whether the mask can hide all keys of a query."""
         g, logits = self.g, self.logits(use, rank, scale)
         logits = g("Add", logits, use.inputs[3]) if len(use.inputs) > 3 else logits
         values, mean = self._centred(use, use.inputs[2])

@@ -8,7 +8,7 @@ from torch import nn
 
 from lowvit.export.onnx.builder import Builder, Coded, grid_arrays
 from lowvit.export.onnx.skeleton import DOMAIN, Skeleton
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.attention import CHILD, QAttention
 from lowvit.quant.quantizer import Quantizer
 

@@ -6,7 +6,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from lowvit.export.onnx.pruning import read_by
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 
 DOMAIN = "qonnx.custom_op.general"
 

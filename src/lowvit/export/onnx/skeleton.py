@@ -3,18 +3,20 @@
 import logging
 import warnings
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import onnx
 import torch
 from torch import Tensor, nn
 
+from lowvit import ops
 from lowvit.errors import LowvitError
 from lowvit.export.onnx.model import INPUT
 from lowvit.models.structure.deriving import structure_of
 from lowvit.models.structure.products import Attention
-from lowvit.quant.attention import QAttention, QWrittenAttention
-from lowvit.quant.layers import QConv2d, Weighted, quantized_layers
+from lowvit.ops.reference import Reference
+from lowvit.quant.attention import QAttention
+from lowvit.quant.layers import quantized_layers
 from lowvit.quant.running import hooked, outputs, sharing_copy
 
 DOMAIN = "lowvit"
@@ -33,31 +35,32 @@ def _placeholder(inputs: list[Tensor], shape: tuple, **attributes: str | float |
     )
 
 
-def _weighted(name: str, layer: Weighted, x: Tensor) -> Tensor:
-    if isinstance(layer, QConv2d):
-        shape = layer._conv_forward(x, x.new_empty(layer.weight.shape), None).shape
-        return _placeholder([x], shape, layer=name, sides=list(x.shape[2:]))
-    return _placeholder([x], (*x.shape[:-1], len(layer.weight)), layer=name)
+class _Placeholders(Reference):
+    """The back end under which torch traces the model."""
 
+    def __init__(self, model: nn.Module, hiding: set[str]) -> None:
+        self.hiding = hiding
+        for name, layer in quantized_layers(model).items():
+            vars(layer)["exported_as"] = name  # torch traces proxies of the modules, if any is used twice
 
-def _attention(
-    name: str, hides_rows: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float
-) -> Tensor:
-    inputs, sizes = [q, k, v] if mask is None else [q, k, v, mask], [q.ndim, int(q.shape[-1])]
-    shape = *q.shape[:-1], v.shape[-1]
-    return _placeholder(inputs, shape, layer=name, scale=float(scale), rank_and_row=sizes, hides_rows=hides_rows)
+    def qlinear(self, layer: Any, x: Tensor) -> Tensor:
+        if layer.weight.ndim > 2:
+            shape = layer._conv_forward(x, x.new_empty(layer.weight.shape), None).shape
+            return _placeholder([x], shape, layer=layer.exported_as, sides=list(x.shape[2:]))
+        return _placeholder([x], (*x.shape[:-1], len(layer.weight)), layer=layer.exported_as)
 
+    def qattention(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float
+    ) -> Tensor:
+        inputs, sizes = [q, k, v] if mask is None else [q, k, v, mask], [q.ndim, int(q.shape[-1])]
+        shape, name = (*q.shape[:-1], v.shape[-1]), layer.exported_as
+        hides_rows = name in self.hiding
+        return _placeholder(inputs, shape, layer=name, scale=float(scale), rank_and_row=sizes, hides_rows=hides_rows)
 
-def _written(name: str, left: Tensor, right: Tensor, is_second: bool) -> Tensor:
-    """``left`` and ``right`` are q and k, or the weights and v."""
-    shape = (
-        *torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
-        left.shape[-2],
-        right.shape[-1 if is_second else -2],
-    )
-    return _placeholder(
-        [left, right], shape, layer=name, is_second=is_second, rank_and_row=[left.ndim, int(left.shape[-1])]
-    )
+    def qattention_product(self, layer: Any, left: Tensor, right: Tensor, is_second: bool) -> Tensor:
+        batch, sizes = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), [left.ndim, int(left.shape[-1])]
+        shape = *batch, left.shape[-2], right.shape[-1 if is_second else -2]
+        return _placeholder([left, right], shape, layer=layer.exported_as, is_second=is_second, rank_and_row=sizes)
 
 
 class _AllOutputs(nn.Module):
@@ -70,7 +73,7 @@ class _AllOutputs(nn.Module):
 
 
 @torch.no_grad()
-def _try(model: nn.Module, example: Tensor) -> tuple[list[str], set[nn.Module]]:
+def _try(model: nn.Module, example: Tensor) -> tuple[list[str], set[str]]:
     """The names of the outputs, and the attentions whose masks can hide all keys of a query."""
     hiding: set[nn.Module] = set()
 
@@ -83,26 +86,19 @@ def _try(model: nn.Module, example: Tensor) -> tuple[list[str], set[nn.Module]]:
         names = list(outputs(model, example))
     if not names or INPUT in names:
         raise LowvitError(f"The model's outputs are {names}. It must return tensors, none of them named {INPUT}.")
-    return names, hiding
+    return names, {name for name, layer in model.named_modules() if layer in hiding}
 
 
 def export_skeleton(model: nn.Module, example: Tensor, opset: int, fixes_batch: bool = False) -> Skeleton:
     names, hiding = _try(model, example)
-    hollow = sharing_copy(model)
-    for name, layer in quantized_layers(hollow).items():
-        if isinstance(layer, QWrittenAttention):
-            vars(layer)["forward"] = partial(_written, name)
-        elif isinstance(layer, QAttention):
-            vars(layer)["attend"] = partial(_attention, name, model.get_submodule(name) in hiding)
-        elif isinstance(layer, Weighted):
-            vars(layer)["forward"] = partial(_weighted, name, layer)
+    traced = sharing_copy(model)
     # The exporter warns about its own internals, which users can do nothing about.
     for name in "torch.onnx", "onnxscript":
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), ops.using(_Placeholders(traced, hiding)):
             program = torch.onnx.export(
-                _AllOutputs(hollow).eval(),
+                _AllOutputs(traced).eval(),
                 (example,),
                 input_names=[INPUT],
                 output_names=names,

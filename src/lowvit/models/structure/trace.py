@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lowvit.quant.attention import QAttention, QWrittenAttention, is_batched_matmul
 from lowvit.quant.layers import Weighted, quantized_class
 from lowvit.quant.running import evaluating, hooked, outputs
-from lowvit.quant.torch_private import TorchDispatchMode, base_of, tree_leaves
+from lowvit.torch_private import TorchDispatchMode, base_of, tree_leaves
 
 IMAGES = 2  # in the traced batch. With one, a batch axis would look like any other axis of length 1.
 # What linear, conv, matmul, einsum and the fused transformer layers come down to.

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowvit import torch_private
+from lowvit.compiling.check import Checked, Verdicts
+from lowvit.compiling.quick_gelu import quick_gelu
+from lowvit.compiling.sharing import Alike, Change, changes_for
 from lowvit.console import log
 from lowvit.devices import keep_freed_memory
-from lowvit.quant import torch_private
 from lowvit.quant.blocks import blocks_of
-from lowvit.quant.compile_check import Checked, Verdicts
 from lowvit.quant.layers import quantized_layers
-from lowvit.quant.quick_gelu import quick_gelu
-from lowvit.quant.sharing_graphs import Alike, Change, changes_for
 
 
 class _DropPath(nn.Module):

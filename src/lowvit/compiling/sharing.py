@@ -8,7 +8,7 @@ import torch
 from timm.models.swin_transformer import SwinTransformerBlock
 from torch import Tensor, nn
 
-from lowvit.quant import torch_private
+from lowvit import torch_private
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.mixing import MIXER, Mixer, mixers
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from lowvit import signals
+from lowvit import signals, torch_private
 from lowvit.console import log
 from lowvit.errors import LowvitError, first_line, some
-from lowvit.quant import torch_private
+from lowvit.ops.cpu.backend import rounds_gradients
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.running import output_tensor
 
@@ -47,7 +47,7 @@ def _results(call: Callable, block: nn.Module, x: Tensor, nudge: float, seed: in
 def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable) -> list[str]:
     """The names of the results in which two ways to call ``block`` differ by more than rounding explains."""
     is_half = torch.is_autocast_enabled(x.device.type) or x.dtype.itemsize < 4
-    rounds = any(layer.rounds_gradients and layer.gains_by_rounding for layer in quantized_layers(block).values())
+    rounds = any(map(rounds_gradients, quantized_layers(block).values()))
     nudge, share = _HALF if is_half else _ROUNDED if rounds and x.is_cpu else _FLOAT32
     suspects: list[str] = []
     for seed in range(_ATTEMPTS):

@@ -6,10 +6,10 @@ from helpers import images, quantized
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from lowvit.quant import functional as fn
-from lowvit.quant import integer_products
-from lowvit.quant.integer_linear import IntegerLinear, _through_half
-from lowvit.quant.integer_products import product, suits
+from lowvit.ops import functional as fn
+from lowvit.ops.cpu import products as integer_products
+from lowvit.ops.cpu.linear import IntegerLinear, _through_half
+from lowvit.ops.cpu.products import product, suits
 
 KINDS = "plain", "offset", "token"
 
@@ -38,10 +38,10 @@ def _layer(bits, signed, kind, outputs=7):
     )
     offset = None if kind == "plain" else torch.randn(shapes[0], requires_grad=True)
     xg, wg = fn.Grid(x_step, offset, *fn.bounds(bits[0], signed)), fn.Grid(w_step, None, *fn.bounds(bits[1], True))
-    seen = fn.fake_quantize_plain(x, xg, stops_clipped=kind != "token")
+    seen = fn.fake_quantize_reference(x, xg, stops_clipped=kind != "token")
     return (
         [t for t in (x, weight, bias, x_step, w_step, offset) if t is not None],
-        torch.nn.functional.linear(seen, fn.fake_quantize_plain(weight, wg), bias),
+        torch.nn.functional.linear(seen, fn.fake_quantize_reference(weight, wg), bias),
         lambda rounds: IntegerLinear.apply(x, x_step, offset, xg[2:], weight, w_step, wg[2:], bias, rounds),
     )
 

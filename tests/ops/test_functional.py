@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowvit.calibration.ranges import RangeFit, fit_weight
-from lowvit.quant import functional as fn
+from lowvit.ops import functional as fn
 from lowvit.quant.quantizer import Quantizer, Spec, WeightQuantizer, quantizers
 
 
@@ -25,7 +25,7 @@ def test_gradients_are_the_analytic_ones(bits, signed, seed):
     inside, codes = (u > lo) & (u < hi), u.clamp(lo, hi).round()
     expected = grad * inside, (grad * torch.where(inside, codes - u, codes)).sum()[None], (grad * ~inside).sum()[None]
     grid = fn.Grid(step, offset, lo, hi)
-    for value in fn.fake_quantize_plain(x, grid), fn.FakeQuantize.apply(x, *grid, True):
+    for value in fn.fake_quantize_reference(x, grid), fn.FakeQuantize.apply(x, *grid, True):
         assert torch.equal(value, codes * step + offset)
         torch.testing.assert_close(torch.autograd.grad(value, (x, step, offset), grad), expected, atol=2e-3, rtol=1e-4)
 

@@ -6,8 +6,8 @@ import torch
 from helpers import images, quantized
 
 import lowvit
-from lowvit.quant import functional as fn
-from lowvit.quant.integer_weight import IntegerWeight
+from lowvit.ops import functional as fn
+from lowvit.ops.cpu.weight import IntegerWeight
 from lowvit.quant.quantizer import WeightQuantizer
 
 CHANGES = {

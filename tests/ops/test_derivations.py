@@ -8,8 +8,9 @@ from helpers import images, quantized, tiny
 from torch.testing import assert_close
 
 from lowvit.calibration.tuning import _Tuner
-from lowvit.quant import functional as fn
-from lowvit.quant.attention import _Logits
+from lowvit.ops import functional as fn
+from lowvit.ops.cpu.backend import Logits
+from lowvit.ops.reference import Reference
 from lowvit.quant.bitops import layer_bitops
 from lowvit.quant.quantizer import Quantizer, Spec
 from lowvit.tasks.classes import Classes
@@ -58,7 +59,10 @@ def test_bitops_grow_with_a_width_by_the_other_operands():
 
 def test_a_softmax_relative_to_its_peak():
     attention, (logits, v, g) = quantized(3, 3).blocks[0].attn.sdpa, draw(1, 2, 6, 6, count=3)
-    y, e = attention._average(logits, v, False, 0.0), (logits - logits.amax(-1, keepdim=True)).exp()
+    y, e = (
+        Reference().attend(attention, 0 * v, v.detach(), v, logits, 1.0, 0.0),
+        (logits - logits.amax(-1, keepdim=True)).exp(),
+    )
     n = e.sum(-1, keepdim=True)
     assert_close(y, attention.softmax_quantizer(e) @ v / n)
     assert_close(torch.autograd.grad(y, logits, g)[0], e / n * (g @ v.mT - (g * y).sum(-1, keepdim=True)))
@@ -66,7 +70,7 @@ def test_a_softmax_relative_to_its_peak():
 
 def test_the_logits():
     q, k = (t.double() for t in draw(2, 3, 4, count=2))
-    assert torch.autograd.gradcheck(_Logits.apply, (q, k, False))
+    assert torch.autograd.gradcheck(Logits.apply, (q, k, False))
 
 
 def test_one_bit_weights():

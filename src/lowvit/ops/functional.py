@@ -2,7 +2,7 @@
 
     value = round(clamp((x - offset) / step, lo, hi)) * step + offset
 
-``fake_quantize_plain`` leaves the gradients to autograd and is the reference. ``FakeQuantize`` gives the same
+``fake_quantize_reference`` leaves the gradients to autograd and is the reference. ``FakeQuantize`` gives the same
 gradients while saving only its inputs.
 """
 
@@ -32,6 +32,19 @@ def bounds(bits: Any, signed: bool) -> tuple[Any, Any]:
 
 def round_through(x: Tensor) -> Tensor:
     return x.detach().round() + (x - x.detach())
+
+
+def stored(values: Tensor) -> Tensor:
+    """``values``, made to pass through memory: otherwise Inductor computes them again for each element they scale."""
+    return values.as_strided(values.shape, (1,)) if torch.compiler.is_compiling() else values
+
+
+def for_each_head(values: Tensor, x: Tensor) -> Tensor:
+    """One value a head, shaped to broadcast against ``x``, whose heads are on the third axis from the end."""
+    if not (torch.compiler.is_compiling() and x.is_cpu):
+        return values[:, None, None]
+    # With a copy for each row, Inductor sees loops of one shape around the softmax, and fuses them.
+    return stored(values[:, None].expand(x.shape[:-1]).flatten()).view(*x.shape[:-1], 1)
 
 
 def for_each_token(x: Tensor, grid: Grid) -> Grid:
@@ -64,10 +77,10 @@ def from_codes(codes: Tensor, grid: Grid) -> Tensor:
     return value if grid.offset is None else value.add_(grid.offset)
 
 
-def fake_quantize_plain(x: Tensor, grid: Grid, stops_clipped: bool = True) -> Tensor:
+def fake_quantize_reference(x: Tensor, grid: Grid, stops_clipped: bool = True) -> Tensor:
     """``stops_clipped`` gives clipped inputs no gradient."""
     if not stops_clipped:
-        return fake_quantize_plain(x.detach(), grid) + (x - x.detach())
+        return fake_quantize_reference(x.detach(), grid) + (x - x.detach())
     u = in_steps(x, grid)
     clipped = torch.where(u <= grid.lo, grid.lo, torch.where(u >= grid.hi, grid.hi, u))
     return from_codes(round_through(clipped), grid)

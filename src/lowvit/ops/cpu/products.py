@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lowvit.quant import torch_private
-from lowvit.quant.torch_private import HAS_VNNI
+from lowvit import torch_private
+from lowvit.torch_private import HAS_VNNI
 
 Bounds = tuple[float, float]  # the lowest and the highest code
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowvit.quant import functional as fn
-from lowvit.quant.functional import Grid
-from lowvit.quant.integer_products import Bounds, product
+from lowvit.ops import functional as fn
+from lowvit.ops.cpu.products import Bounds, product
+from lowvit.ops.functional import Grid
 
 _TOP = 127  # the largest code of a gradient
 _LARGEST_TERM = 2**14  # of a product of int8 matrices

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowvit.quant.torch_private import decompositions
+from lowvit.torch_private import decompositions
 
 _FOR_ERF = (1, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638)
 _P = [coefficient * 0.5 ** (power / 2) for power, coefficient in enumerate(_FOR_ERF)]

@@ -1,0 +1,1 @@
+"""Blocks as graphs, and the check of each against eager mode."""

@@ -1,0 +1,1 @@
+"""The CPU's back end, which multiplies int8 codes."""

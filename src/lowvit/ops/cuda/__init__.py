@@ -1,0 +1,1 @@
+"""The back end for CUDA, which has a kernel for attention."""

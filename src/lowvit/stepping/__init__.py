@@ -1,0 +1,1 @@
+"""The one optimizer step, which training and thorough calibration share."""

@@ -38,9 +38,9 @@ from lowvit.data.batches import centre_batches
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits
 from lowvit.quant.blocks import blocks_of
+from lowvit.stepping.stepper import Stepper
 from lowvit.training.metrics import read_metrics
 from lowvit.training.run_folder import read_summary
-from lowvit.training.stepper import Stepper
 
 BATCH, FLOAT_EPOCHS = 64, 4
 # Two bits and bare ranges leave a poor start, so that a run with wrong gradients cannot pass for one that learns.
@@ -95,7 +95,11 @@ class Checks:
         real = Stepper.__call__
 
         def never_waiting(stepper, number, batch):
-            if self.device.type != "cuda" or not number:  # the first step compiles
+            if (
+                self.device.type != "cuda"
+                or stepper.captured.graph is None
+                or stepper.constraints.begin(number) != stepper.captured.phase[0]
+            ):
                 return real(stepper, number, batch)
             torch.cuda.set_sync_debug_mode("error")
             try:
@@ -144,6 +148,7 @@ class Checks:
         scores = read_summary(self.quantized_run)["scores"]
         start, last = scores["start"]["top1"], scores["last"]["top1"]
         assert "gives the output and gradients of eager" in (self.quantized_run / "log-rank0.txt").read_text()
+        assert self.device.type != "cuda" or "Captured the step" in (self.quantized_run / "log-rank0.txt").read_text()
         assert last > start + LEAST_GAIN, (start, last)
         return f"W2A2 top-1 rose from {start:.1f} to {last:.1f}; float has {scores['reference']['top1']:.1f}"
 

@@ -18,7 +18,7 @@ from rivals import with_brevitas, with_torchao
 import lowvit
 from lowvit import devices
 from lowvit.quant.blocks import blocks_of
-from lowvit.training.constraints import ConstraintOptions, Constraints
+from lowvit.stepping.constraints import ConstraintOptions, Constraints
 
 VARIANTS = (
     "float float-compiled float-bf16 lowvit lowvit-exact lowvit-reg lowvit-token lowvit-eager "
@@ -54,6 +54,8 @@ class Variant:
         self.model = model.train()
         self.optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
         self.constraints = Constraints(model, ConstraintOptions(reg=True), steps=1) if name == "lowvit-reg" else None
+        if self.constraints:
+            self.constraints.begin(0)
 
     def loss(self):
         with torch.autocast(DEVICE.type, torch.bfloat16) if "bf16" in self.name else devices.mixed_precision(DEVICE):
@@ -61,10 +63,10 @@ class Variant:
 
     def step(self):
         plain = timed(lambda: self.loss().backward())
-        extra = timed(self.constraints.add_gradients, 0) if self.constraints else 0
+        extra = timed(self.constraints.add_gradients) if self.constraints else 0
         plain += timed(self.optimizer.step) + timed(self.optimizer.zero_grad)
         if self.constraints:
-            extra += timed(self.constraints.after_update, 0)
+            extra += timed(self.constraints.after_update)
             self.overheads.append(100 * extra / plain)
         return plain + extra
 

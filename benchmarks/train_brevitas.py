@@ -23,14 +23,14 @@ from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits
 from lowvit.devices import keep_freed_memory
 from lowvit.quant.options import QuantOptions
+from lowvit.stepping.constraints import ConstraintOptions, Constraints
+from lowvit.stepping.objective import Objective
+from lowvit.stepping.optimizer import OptimizerOptions, build_optimizer, parameter_groups
+from lowvit.stepping.schedule import Schedule, ScheduleOptions, epoch_steps
+from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.classes import Classes
 from lowvit.training import defaults
-from lowvit.training.constraints import ConstraintOptions, Constraints
 from lowvit.training.evaluation import evaluate
-from lowvit.training.objective import Objective
-from lowvit.training.optimizer import OptimizerOptions, build_optimizer, parameter_groups
-from lowvit.training.schedule import Schedule, ScheduleOptions, epoch_steps
-from lowvit.training.stepper import Stepper
 
 CPU = torch.device("cpu")
 

@@ -84,6 +84,13 @@ def _open(name: str, changes: Changes, pretrained: bool, into: nn.Module | None 
     raise LowvitError(f"{name} is not a file, a folder, a timm name or a hub id.{suggestion(name, timm.list_models())}")
 
 
+def is_quantized_by_lowvit(name: str) -> bool:
+    """Whether MODEL is such a run, checkpoint or packed file. It is not built to find out."""
+    path = Path(name).expanduser()
+    file = next((file for file in (path, path / BEST, path / LAST) if file.is_file()), None)
+    return bool(file and files.is_safetensors(file) and ModelFile.read(file).header["layers"])
+
+
 def _check_has_layers(name: object, model: nn.Module) -> nn.Module:
     if isinstance(model, ExportedModel):
         raise LowvitError(f"{name} is {model.KIND}, which can only be run. Give its run or its packed file.")

@@ -29,9 +29,9 @@ def onednn_product(left: Tensor, zero: int, right: Tensor) -> Tensor:
     return torch.ops.onednn.qlinear_pointwise(left, 1.0, zero, *weight, None, 1.0, 0, torch.float32, "none", [], "")
 
 
-def add_to_each(targets: list[Tensor], terms: list[Tensor], factor: float) -> None:
+def add_to_each(targets: list[Tensor], terms: list[Tensor]) -> None:
     """In one call, as torch's own optimizers do it."""
-    torch._foreach_add_(targets, terms, alpha=factor)
+    torch._foreach_add_(targets, terms)
 
 
 def copy_to_each(targets: list[Tensor], sources: list[Tensor]) -> None:

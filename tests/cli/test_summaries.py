@@ -17,10 +17,10 @@ from lowvit.cli.main import run
 from lowvit.cli.next_command import data_flags
 from lowvit.console import command_line
 from lowvit.export.sizes import file_bytes
+from lowvit.stepping.objective import Objective
 from lowvit.tasks.classes import Classes, IndependentLabels
 from lowvit.tasks.features import Features
 from lowvit.training.metrics import read_metrics
-from lowvit.training.objective import Objective
 from lowvit.training.state import is_worse
 
 OLD_RUN = Path(__file__).parents[1] / "formats/version2/run"

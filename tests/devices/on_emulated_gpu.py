@@ -9,8 +9,8 @@ import torch
 from helpers import cli, images, quantized, same, summary, tiny, weights
 
 import lowvit
+from lowvit.stepping.stepper import Stepper
 from lowvit.training import defaults
-from lowvit.training.stepper import Stepper
 
 DEVICE = emulated_gpu.install()
 

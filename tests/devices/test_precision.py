@@ -12,8 +12,8 @@ from lowvit import LowvitError, devices
 from lowvit.calibration.ranges import _histogram
 from lowvit.models.build import build
 from lowvit.models.card import Card, Preprocessing
+from lowvit.stepping.objective import Objective
 from lowvit.training import defaults
-from lowvit.training.objective import Objective
 
 CUDA = torch.device("cuda", 0)
 

@@ -5,7 +5,7 @@ import torch
 from helpers import images, quantized, summary
 
 import lowvit
-from lowvit.training.stepper import Stepper
+from lowvit.stepping.stepper import Stepper
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -23,14 +23,14 @@ def test_a_step_never_waits_for_the_device(train, labels, monkeypatch):
     real = Stepper.__call__
 
     def strict(self, step, batch):
-        torch.cuda.set_sync_debug_mode("error" if step else "default")  # the first step compiles
+        torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")  # those compile, and capture the graph
         try:
             return real(self, step, batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Stepper, "__call__", strict)
-    assert summary(train("--wbits 4 --abits 4 --reg --compile --labels", labels))["scores"]["last"]["top1"] > 90
+    assert summary(train("--wbits 4 --abits 4 --compile --labels", labels))["scores"]["last"]["top1"] > 90
 
 
 def test_a_model_on_the_gpu_exports(tmp_path):

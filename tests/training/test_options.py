@@ -17,8 +17,9 @@ from lowvit.models.card import Normalize
 from lowvit.quant.convert import plan_of
 from lowvit.quant.float_basis import rotated
 from lowvit.quant.oscillation import Oscillation
-from lowvit.training import constraints, new_run
-from lowvit.training.stepper import Stepper
+from lowvit.stepping import constraints
+from lowvit.stepping.stepper import Stepper
+from lowvit.training import new_run
 
 W4 = "--wbits 4 --abits 4"
 QUICK = f"{W4} --calib ranges"

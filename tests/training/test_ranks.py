@@ -29,7 +29,7 @@ RANK_SCRIPT = """
 import os, sys, json, torch
 from lowvit import distributed
 from lowvit.cli.main import run
-from lowvit.training.stepper import Stepper
+from lowvit.stepping.stepper import Stepper
 
 real, folder = Stepper.__call__, sys.argv[1]
 restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -103,7 +103,7 @@ FAILING_SCRIPT = """
 import os, time, atexit, torch
 from lowvit import LowvitError
 from lowvit.cli.main import main
-from lowvit.training.stepper import Stepper
+from lowvit.stepping.stepper import Stepper
 
 def fail(self, number, batch):
     if os.environ["RANK"] == "1":

@@ -25,8 +25,8 @@ from lowvit.data.sources.folders import scan
 from lowvit.data.sources.options import DataOptions
 from lowvit.models.card import Preprocessing
 from lowvit.quant.convert import plan_of
+from lowvit.stepping.objective import Objective
 from lowvit.tasks.classes import Classes, IndependentLabels, average_precision
-from lowvit.training.objective import Objective
 from lowvit.training.state import RunState
 
 RECIPES = Path(__file__).parents[2] / "recipes"

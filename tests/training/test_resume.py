@@ -11,9 +11,9 @@ from lowvit import LowvitError, files
 from lowvit.calibration.refitting import WeightFit
 from lowvit.checkpoint.container import ModelFile
 from lowvit.signals import Stopped
-from lowvit.training.constraints import Constraints
+from lowvit.stepping.constraints import Constraints
+from lowvit.stepping.stepper import Stepper
 from lowvit.training.metrics import read_metrics
-from lowvit.training.stepper import Stepper
 
 EVERYTHING = (
     "--wbits 3 --abits 3 --epochs 6 --reg --freeze-above 0.01 --drop-path 0.2 --learn-widths layer --lr 0.01 "

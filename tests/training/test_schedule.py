@@ -5,8 +5,8 @@ import torch
 from helpers import quantized, tiny
 
 from lowvit import LowvitError
-from lowvit.training.optimizer import OptimizerOptions, parameter_groups
-from lowvit.training.schedule import Schedule, ScheduleOptions
+from lowvit.stepping.optimizer import OptimizerOptions, parameter_groups
+from lowvit.stepping.schedule import Schedule, ScheduleOptions
 
 
 def cosine(share):

@@ -18,10 +18,12 @@ from lowvit.models.card import Card, card_of, with_card
 from lowvit.models.describing import current_card
 from lowvit.models.settings import VIEW, ModelSettings, check_fit_for_memory, check_known, settled
 from lowvit.options import options_from
+from lowvit.quant.options import QuantOptions
 from lowvit.quant.running import evaluating
 from lowvit.training import run_folder, scoring
 from lowvit.training import train as training
 from lowvit.training.job import Job
+from lowvit.training.source_model import own_widths, with_own_widths
 
 Model = str | os.PathLike | nn.Module
 _START = ".start.safetensors"  # hidden, so that the run's folder still counts as empty
@@ -72,6 +74,10 @@ def train(
     (path, dataset), (val_path, val_dataset) = map(_path_and_dataset, (data, val_data))
     name = Path(out, _START) if isinstance(model, nn.Module) else model
     named = {"model": name, "data": path, "val_data": val_path, "out": out, "wbits": wbits, "abits": abits}
+    if not (wbits or abits or options.get("bits")):
+        is_in_memory = isinstance(model, nn.Module)
+        own = own_widths(model) if is_in_memory else with_own_widths(str(name), QuantOptions())  # type: ignore[arg-type]
+        options, named = options | {"bits": own.bits}, named | {"wbits": own.wbits, "abits": own.abits}
     job = Job.of(options | named | {"epochs": epochs})
 
     def write_start() -> None:

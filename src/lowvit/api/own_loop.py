@@ -8,9 +8,9 @@ from torch import nn
 from lowvit.errors import LowvitError
 from lowvit.quant.bitops import learned_widths
 from lowvit.quant.convert import plan_of
+from lowvit.stepping.constraints import ConstraintOptions, Constraints, default_budget
+from lowvit.stepping.optimizer import OptimizerOptions, parameter_groups
 from lowvit.training import defaults
-from lowvit.training.constraints import ConstraintOptions, Constraints, default_budget
-from lowvit.training.optimizer import OptimizerOptions, parameter_groups
 from lowvit.training.source_model import nominal_widths
 
 
@@ -71,13 +71,18 @@ class Regulariser:
         budget: dict[str, Any] = default_budget(model, bitops_budget) if learned_widths(model) else {}
         self._constraints, self._step = Constraints(model, replace(options, **budget), steps), 0
 
+    def _begin(self) -> None:
+        self._constraints.begin(self._step)
+
     def add_gradients(self) -> None:
         """Call after the last ``backward`` of a step, and after any unscaling."""
-        self._constraints.add_gradients(min(self._step, self._constraints.steps - 1))
+        self._begin()
+        self._constraints.add_gradients()
 
     def step(self) -> None:
         """Call after ``optimizer.step``."""
-        self._constraints.after_update(self._step)
+        self._begin()
+        self._constraints.after_update()
         self._step += 1
 
     def metrics(self) -> dict[str, float]:

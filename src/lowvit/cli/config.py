@@ -14,7 +14,9 @@ from lowvit.paths import CONFIG, is_run, moved_along
 
 MAX_BYTES = 2**18
 _INPUTS = ("data", "val_data", "image_root", "labels", "teacher", "model", "finetune", "checkpoint", "classes")
-_NUMBER_LISTS = ("--decay-milestones", "--decay-factors", "--lr-noise", "--opt-betas", "--mean", "--std", "--img-size")
+_NUMBER_LISTS = (
+    "--decay-milestones --decay-factors --lr-noise --opt-betas --cutmix-minmax --mean --std --img-size".split()
+)
 _TEACHING = ("--bits", "--wbits", "--abits", "--teacher", "--labels")
 _LITERALS = {"true": "True", "false": "False", "null": "None"}
 _TIMM_NAMES = {"data_dir": "data", "output": "out", "initial_checkpoint": "checkpoint", "class_map": "classes"}
@@ -86,7 +88,7 @@ def _flat(path: str, key: str, value: Any) -> str | list[str]:
 
 def _idle_in_timm_file(content: dict[str, Any], has_teacher: bool) -> list[str]:
     """timm writes every option, also those that the others leave nothing to do."""
-    from lowvit.training.schedule import unused_options
+    from lowvit.stepping.schedule import unused_options
 
     def is_set(key: str) -> bool:
         return content.get(key) not in (None, "", "null", "0", "0.0")
@@ -95,6 +97,7 @@ def _idle_in_timm_file(content: dict[str, Any], has_teacher: bool) -> list[str]:
     idle += ["color_jitter"] * (is_set("aa") and "3a" not in content["aa"])
     idle += ["smoothing"] * (has_teacher and not is_set("task_loss_weight"))
     idle += ["warmup_lr"] * (not is_set("warmup_epochs"))
+    idle += ["model_ema_decay"] * (str(content.get("model_ema")).lower() != "true")
     return [key for key in idle if key in content]
 
 

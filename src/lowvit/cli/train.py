@@ -13,6 +13,7 @@ from lowvit.cli.next_command import data_flags, print_next
 from lowvit.cli.tables import print_table, print_widths
 from lowvit.data.augmenting import AugmentOptions
 from lowvit.data.crops import CropOptions
+from lowvit.data.mixup import MixupOptions
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import FELL_SHORT
 from lowvit.loading import load
@@ -20,14 +21,15 @@ from lowvit.models.card import card_of
 from lowvit.paths import PACKED
 from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
+from lowvit.stepping.averaging import AveragingOptions
+from lowvit.stepping.constraints import ConstraintOptions
+from lowvit.stepping.optimizer import OptimizerOptions
+from lowvit.stepping.schedule import ScheduleOptions
 from lowvit.tasks.table import task_named
-from lowvit.training.constraints import ConstraintOptions
 from lowvit.training.job import Job, RunOptions
-from lowvit.training.objective import TeacherOptions
-from lowvit.training.optimizer import OptimizerOptions
-from lowvit.training.schedule import ScheduleOptions
-from lowvit.training.source_model import ModelOptions
+from lowvit.training.source_model import ModelOptions, with_own_widths
 from lowvit.training.state import Summary
+from lowvit.training.teachers import TeacherOptions
 from lowvit.training.train import train
 
 
@@ -95,16 +97,19 @@ def command(
     teaching: Annotated[TeacherOptions, section("Distillation", 5)] = TeacherOptions(),
     crop: Annotated[CropOptions, section("Crops", 6)] = CropOptions(),
     augment: Annotated[AugmentOptions, section("Augmentation", 6)] = AugmentOptions(),
+    mixup: Annotated[MixupOptions, section("Mixup and cutmix", 6)] = MixupOptions(),
     schedule: Annotated[ScheduleOptions, section("Schedule", 7)] = ScheduleOptions(),
     optimizer: Annotated[OptimizerOptions, section("Optimizer", 8)] = OptimizerOptions(),
+    averaging: Annotated[AveragingOptions, section("Averaging", 8)] = AveragingOptions(),
     constraints: Annotated[ConstraintOptions, section("Oscillation and learned widths", 9)] = ConstraintOptions(),
     show_widths: Annotated[bool, Parameter(group=GENERAL, help="End with each layer's widths and BitOps.")] = False,
     nproc: Processes = 1,
     config: Config = None,
 ) -> int | None:
-    """Quantize a model and train it. With no width, tune it in float.
+    """Train a quantized model at its size. A float one is quantized to the given widths first, or else tuned in float.
 
-    Example: lowvit train --model google/vit-base-patch16-224 --data photos --wbits 4 --abits 4 --out run
+    Example: lowvit train --model run --data photos --epochs 50 --out trained
     """
-    job = Job(model, data, run, quant, calibration, teaching, crop, optimizer, schedule, constraints, augment)
+    quant, stepping = with_own_widths(model.model, quant), (optimizer, schedule, constraints)
+    job = Job(model, data, run, quant, calibration, teaching, crop, *stepping, augment, mixup, averaging)
     return on_ranks(nproc, lambda: train_and_print(job, show_widths))

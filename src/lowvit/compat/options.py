@@ -16,7 +16,7 @@ from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.paths import LAST
 from lowvit.quant.options import SIDE_OPTIONS
-from lowvit.training.schedule import unused_options
+from lowvit.stepping.schedule import unused_options
 from lowvit.training.source_model import nominal_widths
 from lowvit.training.state import RunState
 

@@ -37,9 +37,15 @@ class _DropPath(nn.Module):
         return x * (kept / self.keep).to(x.dtype)
 
 
+def _is_drop_path(module: nn.Module) -> bool:
+    """timm's, or one of the copies that transformers has for each family."""
+    is_named = type(module).__name__.endswith("DropPath") and isinstance(getattr(module, "drop_prob", None), float)
+    return is_named and getattr(module, "scale_by_keep", True)
+
+
 def _unify_drop_paths(blocks: list[nn.Module], device: torch.device) -> None:
     children = [(block, name, child) for block in blocks for name, child in block.named_children()]
-    names = {name for _, name, child in children if type(child).__name__ == "DropPath" and child.scale_by_keep}
+    names = {name for _, name, child in children if _is_drop_path(child)}
     for block, name, child in children:
         if name in names:  # including the Identity that stands for a rate of 0
             setattr(block, name, _DropPath(getattr(child, "drop_prob", 0.0)).to(device).train(child.training))
@@ -104,12 +110,24 @@ def compile(model: nn.Module, *, exact_gradients: bool = False) -> nn.Module:
     if reason := obstacle(device) or (not blocks and "the model has no list of attention blocks to compile"):
         log.warning("Running eagerly, which is slower: %s.", reason)
         return model
-    torch_private.allow_graphs(64)
-    _unify_drop_paths(list(blocks.values()), device)
-    verdicts = Verdicts()
-    for (name, block), changes in zip(blocks.items(), changes_for(list(blocks.values())), strict=True):
+    for block in blocks.values():
         for layer in quantized_layers(block).values():
             layer.rounds_gradients = not exact_gradients
+    _compile_blocks(blocks, device, Verdicts())
+    return model
+
+
+def compile_teacher(teacher: nn.Module, student: nn.Module) -> None:
+    """Freeze ``teacher``, and compile its blocks. A student's float self has them where the student does."""
+    modules, theirs = dict(teacher.requires_grad_(False).named_modules()), blocks_of(student)
+    same = {name: modules[name] for name, block in theirs.items() if type(modules.get(name)) is type(block)}
+    if blocks := blocks_of(teacher) or same:
+        _compile_blocks(blocks, next(teacher.parameters()).device, Verdicts(without_gradients=True))
+
+
+def _compile_blocks(blocks: dict[str, nn.Module], device: torch.device, verdicts: Verdicts) -> None:
+    torch_private.allow_graphs(64)
+    _unify_drop_paths(list(blocks.values()), device)
+    for (name, block), changes in zip(blocks.items(), changes_for(list(blocks.values())), strict=True):
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
         torch_private.wrap_compiled(block, partial(_guarded, name, block, verdicts, changes))
-    return model

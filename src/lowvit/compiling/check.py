@@ -72,6 +72,7 @@ class Verdicts:
 
     passed: set[tuple] = field(default_factory=set)  # graphs
     eager: set[tuple] = field(default_factory=set)  # kinds of block
+    without_gradients: bool = False  # whether such calls are checked too, as a teacher's are
 
 
 class Checked:
@@ -83,7 +84,8 @@ class Checked:
         self.kind = type(block), shapes, str(getattr(block, "shift_size", ""))  # shifted windows are another graph
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch_private.runs_graphs() and torch.is_grad_enabled() and self.kind not in self.verdicts.eager:
+        is_checked = torch.is_grad_enabled() or self.verdicts.without_gradients
+        if torch_private.runs_graphs() and is_checked and self.kind not in self.verdicts.eager:
             others = tuple(a if isinstance(a, int) else type(a) for a in (*args, *kwargs.values()))
             mode = self.block.training, torch.is_autocast_enabled(x.device.type)
             graph = self.kind, others, mode, x.shape, x.stride(), x.dtype, x.requires_grad
@@ -122,4 +124,5 @@ class Checked:
                 f"Compiled by torch {torch.__version__}, {self.name} differs from eager mode in {some(wrong, 3)}. "
                 f"{_ADVICE}"
             )
-        log.info("Compiled, %s gives the output and gradients of eager mode.", self.name)
+        compared = "output" if self.verdicts.without_gradients else "output and gradients"
+        log.info("Compiled, %s gives the %s of eager mode.", self.name, compared)

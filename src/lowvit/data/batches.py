@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lowvit.console import log
 from lowvit.data.augmenting import Augmenter, seeded
 from lowvit.data.crops import BOX_UNIT, Cropper, Crops, cut, stack
 from lowvit.data.decode import UnreadableImage
 from lowvit.data.labels.opening import Labels
+from lowvit.data.mixup import MixupOptions, mix
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources.images import ImageSet
@@ -109,7 +111,7 @@ def centre_views(
 
 class Batch(NamedTuple):
     images: Tensor  # uint8 (crops, height, width, 3)
-    labels: Tensor  # class numbers, which are -1 where unknown, or a 0 or 1 for each class
+    labels: Tensor  # class numbers, which are -1 where unknown, or each class's share, from 0 to 1
     targets: Tensor | None  # stored probabilities
     teacher_images: Tensor | None  # the same crops, for a teacher that takes another size or filter
 
@@ -133,6 +135,8 @@ class TrainingBatches:
     augmenter: Augmenter | None = None
     places: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """Of the images that ``order`` counts, rising. Default: all."""
+    mixup: MixupOptions = field(default_factory=MixupOptions)
+    mixed_steps: range = range(0)
 
     def __post_init__(self) -> None:
         self.places = self.places if len(self.places) else np.arange(self.order.images)
@@ -158,14 +162,17 @@ class TrainingBatches:
         pixels = self.reader.read(index, int(max(size) / max(boxes[:, 2:].min(), 0.01)), self.source.upright)
         return None if pixels is None else (pixels, Crops(boxes, records["flip"]), records)
 
-    def _views(self, pixels: np.ndarray, crops: Crops) -> list[list[np.ndarray]]:
-        """For the student, and for a teacher that needs its own."""
-        takers = [self.student, self.teacher] if self.teacher else [self.student]
-        if self.augmenter is None:
-            return [cut(pixels, crops, taker) for taker in takers]
+    @property
+    def _takers(self) -> list[Preprocessing]:
+        """The student, and a teacher that needs views of its own."""
+        return [self.student, self.teacher] if self.teacher else [self.student]
+
+    def _views(self, pixels: np.ndarray, crops: Crops, mixes: bool) -> list[list[np.ndarray]]:
+        if self.augmenter is None and not mixes:
+            return [cut(pixels, crops, taker) for taker in self._takers]
         # Both must see the same changes, so they are made once, at the larger size.
-        changed = list(map(self.augmenter, cut(pixels, crops, max(takers, key=lambda taker: taker.size))))
-        return [[resize(view, taker.size, taker.interpolation) for view in changed] for taker in takers]
+        views = cut(pixels, crops, max(self._takers, key=lambda taker: taker.size))
+        return [list(map(self.augmenter, views)) if self.augmenter else views]
 
     def __call__(self, step: int) -> Batch:
         with seeded([self.order.seed, step, self.rank]):
@@ -183,12 +190,23 @@ class TrainingBatches:
             else:
                 raise LowvitError("None of the training images can be read. Check the folder.")
             pixels, crops, records = loaded
-            for kept, more in zip((views, teacher_views), self._views(pixels, crops), strict=False):
+            for kept, more in zip(
+                (views, teacher_views), self._views(pixels, crops, step in self.mixed_steps), strict=False
+            ):
                 kept += more
             shown += [index] * count
             stored += [] if records is None else [records]
         targets = None
         if not isinstance(self.source, Cropper):
             targets = torch.from_numpy(self.source.codec.decode(np.concatenate(stored)))
+        labels = torch.from_numpy(images.targets(shown))
+        if step in self.mixed_steps:
+            mixed, shares = mix(torch.from_numpy(np.stack(views)), self.mixup)
+            views = list(mixed.numpy())
+            if images.classes:
+                labels = shares @ (F.one_hot(labels, len(images.classes)) if labels.ndim == 1 else labels).float()
+        if self.augmenter or step in self.mixed_steps:
+            resized = [[resize(view, taker.size, taker.interpolation) for view in views] for taker in self._takers]
+            views, teacher_views = resized[0], resized[-1]
         seen_by_teacher = stack(teacher_views, self.teacher) if self.teacher else None
-        return Batch(stack(views, self.student), torch.from_numpy(images.targets(shown)), targets, seen_by_teacher)
+        return Batch(stack(views, self.student), labels, targets, seen_by_teacher)

@@ -55,7 +55,7 @@ class Oscillation:
                     state["frozen"] |= newly
                     # Placing the weight on its code again undoes the optimizer, weight decay and any move of the step.
                     copy_to_each(stack.weights, stack.split(torch.where(state["frozen"], codes * grid.step, weight)))
-            state["codes"] = codes
+            state["codes"].copy_(codes)
 
     def shares(self) -> dict[str, float]:
         """The share of weights that oscillate, in each layer and overall, and the share that is frozen."""

@@ -14,7 +14,7 @@ from lowvit.torch_private import add_to_each
 
 def ramp(progress: float) -> float:
     """0 for the first quarter of training, then a half cosine up to 1."""
-    return 0.5 - 0.5 * math.cos(math.pi * max(progress - 0.25, 0) / 0.75)
+    return 0.5 - 0.5 * math.cos(math.pi * max(min(progress, 1) - 0.25, 0) / 0.75)
 
 
 @torch.no_grad()
@@ -48,12 +48,12 @@ def bin_penalty(weight: Tensor, grid: fn.Grid, parts: tuple[int, ...]) -> tuple[
 
 
 @torch.no_grad()
-def regularise(model: nn.Module, strength: float) -> Tensor:
+def regularise(model: nn.Module, strength: Tensor | float) -> Tensor:
     """Add ``strength`` times the penalty's gradient to the weights' gradients, and return the penalty."""
     total, layers = torch.zeros(()), quantized_weights(model).items()
     trained = {name: (one, q) for name, (one, q) in layers if one.weight.grad is not None and not q.spec.binary}
     for stack in stacks(trained):
         value, gradient = bin_penalty(stack.joined(), stack.grid(), stack.parts())
-        add_to_each([cast(Tensor, weight.grad) for weight in stack.weights], stack.split(gradient), strength)
+        add_to_each([cast(Tensor, weight.grad) for weight in stack.weights], stack.split(gradient.mul_(strength)))
         total = total + value
     return total

@@ -1,7 +1,7 @@
 """Replay a step as a CUDA graph. A block is a hundred small kernels, which Python launches slower than a GPU runs."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,12 +16,13 @@ class Captured:
 
     def __init__(self, work: Callable[..., Tensor]) -> None:
         self.work, self.stream = work, torch.cuda.Stream()
-        self.phase: Hashable = None
+        self.phase: object = None
         self.calls, self.is_possible = 0, True
         self.graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, phase: Hashable, *inputs: Tensor | None) -> Tensor:
+    def __call__(self, phase: object, *inputs: Tensor | None) -> Tensor:
         """``phase`` stands for all that ``work`` does in Python. When it changes, a new graph is captured."""
+        phase = phase, [None if x is None else (x.shape, x.dtype) for x in inputs]
         if phase != self.phase:
             self.phase, self.calls, self.graph = phase, 0, None
         self.calls += 1

@@ -18,6 +18,7 @@ _VALUES_PER_COMPILE = 5e9
 # Of each weight: itself, its gradient, two Adam moments, DDP's bucket, the float model's, and four for oscillation.
 _COPIES = 10
 _PEAK_OVER_SAVED = 1.4  # of an eager step. A compiled one needs about half as much.
+_LEAST_GPU_SAMPLES = 200_000  # between validations, since a GPU trains on thousands while a checkpoint is written
 _USABLE = 0.85  # of a GPU. The rest is for its context, its libraries and gaps between blocks.
 
 
@@ -25,6 +26,12 @@ def batch_size(model: nn.Module, multiple: int, device: torch.device) -> int:
     height, width = card_of(model).preprocessing.size
     wanted = 128 if device.type != "cpu" else 64 if height * width <= 32**2 else 32
     return max(round(wanted / multiple), 1) * multiple
+
+
+def val_interval(epochs: int, images: int, scored: int, device: torch.device) -> int:
+    """Epochs between validations, so that they take about a twentieth of a long run, and any run has four."""
+    samples = max(10 * scored, 0 if device.type == "cpu" else _LEAST_GPU_SAMPLES)
+    return max(min(round(samples / images), epochs // 4), 1)
 
 
 def saved_bytes(model: nn.Module, images: int) -> int:

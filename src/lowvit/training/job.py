@@ -8,24 +8,28 @@ from lowvit.calibration.pipeline import CalibrationOptions
 from lowvit.console import log
 from lowvit.data.augmenting import AugmentOptions
 from lowvit.data.crops import CropOptions
+from lowvit.data.mixup import MixupOptions
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, check_range, flag
 from lowvit.options import options_from
 from lowvit.paths import moved_along
 from lowvit.quant.options import QuantOptions
-from lowvit.training.constraints import ConstraintOptions
-from lowvit.training.objective import TeacherOptions
-from lowvit.training.optimizer import OptimizerOptions
-from lowvit.training.schedule import ScheduleOptions
+from lowvit.stepping.averaging import AveragingOptions
+from lowvit.stepping.constraints import ConstraintOptions
+from lowvit.stepping.optimizer import OptimizerOptions
+from lowvit.stepping.schedule import ScheduleOptions
 from lowvit.training.source_model import ModelOptions
 from lowvit.training.state import RunState
+from lowvit.training.teachers import TeacherOptions
 
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.
 _FREE = (
     "out resume data val_data image_root labels workers skip_unreadable download compile grad_accum_steps "
-    "exact_gradients save_every log_every preview_every keep_every trust_code label_column label_separator merge_rows"
+    "exact_gradients save_every log_every preview_every keep_every trust_code label_column label_separator merge_rows "
+    "val_interval"
 )
 _MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a name or a path
+_MIXES = ("mixup", "cutmix", "cutmix_minmax")
 # Options that do nothing unless one of some others is given.
 _NEEDS = {
     "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
@@ -38,12 +42,14 @@ _NEEDS = {
     "lr_noise_pct lr_noise_std": ("lr_noise",),
     "warmup_lr warmup_prefix": ("warmup_epochs",),
     "lr_cycle_mul lr_cycle_decay": ("lr_cycle_limit",),
+    "mixup_prob mixup_switch_prob mixup_mode mixup_off_epoch": _MIXES,
+    "model_ema_decay model_ema_warmup": ("model_ema",),
 }
 # Options that another leaves nothing to do. That is only a notice, so that one config serves with and without it.
 _IDLE_WITH = {"fixed_steps": "step_lr scale_step_grads", "classifier_only": "drop drop_path"}
 _FOR_STEPS = (
     "batch_size grad_accum_steps compile exact_gradients save_every log_every preview_every keep_every "
-    "classifier_only drop drop_path"
+    "val_interval classifier_only drop drop_path"
 )
 
 
@@ -63,8 +69,10 @@ class RunOptions:
     """Continue the run in --out: auto starts one if there is none, must fails instead."""
     start_epoch: int = 0
     """Begin this far into the schedule, as when --model was trained elsewhere up to there."""
+    val_interval: int | None = None
+    """Validate and save after this many epochs. Default: 1, or more where that would take much of a long run."""
     save_every: int | None = None
-    """Also save after this many samples, not only after each epoch."""
+    """Also save after this many samples."""
     log_every: int | None = None
     """Log metrics after this many samples. Default: 20 batches, or less in short runs."""
     preview_every: int | None = None
@@ -75,7 +83,8 @@ class RunOptions:
     """Keep backward products in float32. By default, compiled blocks on a CPU round gradients to int8 or bf16."""
 
     def __post_init__(self) -> None:
-        check_range(self, 1, fields="batch_size grad_accum_steps save_every log_every preview_every keep_every")
+        check_range(self, 1, fields="batch_size grad_accum_steps val_interval")
+        check_range(self, 1, fields="save_every log_every preview_every keep_every")
         check_range(self, 0, 2**32 - 1, fields="seed start_epoch")
 
 
@@ -113,6 +122,8 @@ class Job:
     schedule: ScheduleOptions
     constraints: ConstraintOptions
     augment: AugmentOptions
+    mixup: MixupOptions
+    averaging: AveragingOptions
 
     def __post_init__(self) -> None:
         changed = set(_changed(*vars(self).values()))
@@ -122,13 +133,16 @@ class Job:
                     raise LowvitError(f"{flag(name)} does nothing without {' or '.join(map(flag, needed))}.")
         if self.teaching.labels and self.crop != CropOptions():
             raise LowvitError("--labels fixes the crops. Give --min-area and --hflip to `lowvit label`.")
-        if self.teaching.labels and (unfit := [name for name in vars(self.augment) if name in changed]):
+        changes = vars(self.augment) | {name: getattr(self.mixup, name) for name in _MIXES}
+        if self.teaching.labels and (unfit := [name for name, value in changes.items() if value]):
             raise LowvitError(
                 f"Stored labels were made without {' and '.join(map(flag, unfit))}, and would not fit the changed "
                 "crops. Give --teacher in place of --labels."
             )
         if self.teaching.smoothing and not (self.is_supervised or self.teaching.task_loss_weight):
             raise LowvitError("--smoothing is for the true labels, which a teacher replaces. Add --task-loss-weight.")
+        if (self.run.keep_every or 0) % (self.run.val_interval or 1):
+            raise LowvitError("Snapshots are kept after a validation. Make --keep-every a multiple of --val-interval.")
         if self.model.act_layer and self.quant.active and not self.teaching.given:
             raise LowvitError("--act-layer changes the float model, so it cannot teach. Add --teacher MODEL.")
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
@@ -138,6 +152,11 @@ class Job:
     def is_supervised(self) -> bool:
         """Whether the model learns from the true labels alone."""
         return not (self.quant.active or self.teaching.given)
+
+    @property
+    def copies_float(self) -> bool:
+        """Whether a quantized model learns from its float self alone."""
+        return self.quant.active and not (self.teaching.given or self.teaching.task_loss_weight)
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Job":
@@ -163,7 +182,8 @@ class Job:
         if self.schedule.epochs:
             given = {cause: names.split() for cause, names in _IDLE_WITH.items() if cause in changed}
             return {flag(cause): [name for name in names if name in changed] for cause, names in given.items()}
-        groups = self.teaching, self.crop, self.augment, self.optimizer, self.schedule, self.constraints
+        groups: tuple = self.teaching, self.crop, self.augment, self.mixup
+        groups += self.optimizer, self.schedule, self.constraints, self.averaging
         # A teacher still scores a float model on unlabelled images.
         idle = {*_changed(*groups), *_FOR_STEPS.split()} - {"epochs", *["teacher"] * (not self.quant.active)}
         return {"--epochs 0": [name for name in changed if name in idle]}

@@ -20,15 +20,15 @@ from lowvit.data.batches import Batch
 from lowvit.errors import LowvitError
 from lowvit.models.card import card_of
 from lowvit.paths import BEST, LAST
+from lowvit.stepping.objective import METERS
+from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score
 from lowvit.training import run_folder
 from lowvit.training.evaluation import numbers
 from lowvit.training.job import RunOptions
 from lowvit.training.metrics import Metrics
-from lowvit.training.objective import METERS
 from lowvit.training.state import RunState, Summary, is_worse, keeps_up
-from lowvit.training.stepper import Stepper
 
 Scorer = Callable[[nn.Module], Score]
 
@@ -67,8 +67,8 @@ class Loop:
     def _awaits_validation(self) -> bool:
         if "last" not in self.state.scores:
             return True
-        ends_epoch = self.step % self.epoch_steps == 0 or self.step == self.steps
-        return ends_epoch and self.state.scores["last"]["step"] != self.step
+        is_due = self.step % (self.epoch_steps * (self.options.val_interval or 1)) == 0 or self.step == self.steps
+        return is_due and self.state.scores["last"]["step"] != self.step
 
     def _due(self, samples: int | None) -> bool:
         return samples is not None and self.step * self.batch // samples > (self.step - 1) * self.batch // samples
@@ -97,7 +97,8 @@ class Loop:
         return meters["loss"]
 
     def _write_model(self, name: str, state: dict[str, Any] | None = None) -> None:
-        distributed.on_first(lambda: write_checkpoint(self.folder / name, self.model, card_of(self.model), state))
+        model = self.model if state else self.stepper.scored
+        distributed.on_first(lambda: write_checkpoint(self.folder / name, model, card_of(model), state))
 
     def _write_summary(self) -> None:
         distributed.on_first(lambda: files.write_json(self.folder / run_folder.SUMMARY, self.summary()))
@@ -114,14 +115,17 @@ class Loop:
         return keeps_up(score, state.peak, summary)
 
     def _validate(self) -> None:
-        distributed.copy_from_first(self.model.buffers())  # BatchNorm statistics drift apart between ranks
-        score, scores, task = self.score(self.model), self.state.scores, self.task
-        self._write("validation", numbers(score) | {"epoch_seconds": self.state.epoch_seconds})
+        model = self.stepper.scored
+        for each in dict.fromkeys([self.model, model]):
+            distributed.copy_from_first(each.buffers())  # BatchNorm statistics drift apart between ranks
+        score, scores, task = self.score(model), self.state.scores, self.task
+        epochs = (self.step - scores["last"]["step"]) // self.epoch_steps if "last" in scores else 0
+        self._write("validation", numbers(score) | {"epoch_seconds": self.state.epoch_seconds / max(epochs, 1)})
         self.state.epoch_seconds = 0.0
         scores["last"] = score | {"step": self.step}
         trained = "start" in scores
         scores.setdefault("start", scores["last"])
-        judged = self.chooser.score(self.model) if self.chooser else score
+        judged = self.chooser.score(model) if self.chooser else score
         # Until learned widths are settled, the model may not keep to its budget.
         if self.step >= self.stepper.constraints.settle_step and self._is_chosen(judged):
             scores["best"] = scores["last"]
@@ -190,7 +194,7 @@ class Loop:
         if self._awaits_validation or self._due(self.options.save_every):
             self._save()
 
-    def _finish_epoch(self, batches: Iterator[Batch], progress: tqdm) -> None:
+    def _step_until_validation(self, batches: Iterator[Batch], progress: tqdm) -> None:
         try:
             self._take_step(batches, progress)  # it may compile for minutes, and there is nothing to lose yet
             with signals.deferred():
@@ -223,7 +227,7 @@ class Loop:
         with bar("Training", self.steps * self.batch, "crops", self.step * self.batch) as progress:
             while self._awaits_validation or self.step < self.steps:
                 if not self._awaits_validation:
-                    self._finish_epoch(batches, progress)
+                    self._step_until_validation(batches, progress)
                 self._validate()
                 # Other scores wait for the next save. A run that stops before it just validates again.
                 if is_new or self.step == self.steps:

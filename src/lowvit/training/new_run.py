@@ -15,7 +15,7 @@ from lowvit.calibration.planning import make_plan
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
 from lowvit.data.batches import centre_views
-from lowvit.data.labels.opening import Labels, identity, open_labels
+from lowvit.data.labels.opening import Labels, identity
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.unseen import (
@@ -27,7 +27,7 @@ from lowvit.data.sources.unseen import (
     without_shared,
 )
 from lowvit.errors import LowvitError, flag
-from lowvit.loading import float_model_of, open_model
+from lowvit.loading import float_model_of
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of, with_card
 from lowvit.paths import FLOAT, LAST
@@ -35,17 +35,16 @@ from lowvit.quant.bitops import least_bitops
 from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.targets import misfits
+from lowvit.stepping.averaging import default_decay
+from lowvit.stepping.constraints import default_budget
+from lowvit.stepping.optimizer import build_optimizer
+from lowvit.stepping.schedule import Schedule, epoch_steps
 from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Task
 from lowvit.training import calibrated_blocks, defaults, run_folder
 from lowvit.training.chance import warn_if_near_chance
-from lowvit.training.constraints import default_budget
 from lowvit.training.digest import labels_digest, model_digest
-from lowvit.training.evaluation import check_comparable
 from lowvit.training.job import Job
-from lowvit.training.objective import TeacherOptions
-from lowvit.training.optimizer import build_optimizer
-from lowvit.training.schedule import Schedule, epoch_steps
 from lowvit.training.source_model import (
     check_widths_given,
     open_source_model,
@@ -54,28 +53,9 @@ from lowvit.training.source_model import (
     without_quantizers,
 )
 from lowvit.training.state import RunState
+from lowvit.training.teachers import open_teachers
 
 _SAME_BITS = 0.05  # a calibration ends this near to what it was asked
-
-
-def open_teachers(
-    options: TeacherOptions, images: ImageSet, student: nn.Module, device: torch.device
-) -> tuple[Labels | None, nn.Module | None]:
-    """The stored labels or the live teacher that the user named."""
-    if options.labels:
-        labels = open_labels(options.labels, images, card_of(student), options.label_type)
-        if (options.num_crops or 1) > labels.crops:
-            raise LowvitError(f"--num-crops {options.num_crops} is more than the {labels.crops} in {options.labels}.")
-        if options.temperature not in (None, labels.temperature):
-            raise LowvitError(
-                f"{options.labels} was made at temperature {labels.temperature}. Leave --temperature out."
-            )
-        return labels, None
-    if options.teacher:
-        teacher = open_model(options.teacher, trust_code=options.trust_code)
-        check_comparable(teacher, options.teacher, student)
-        return None, teacher.to(device)
-    return None, None
 
 
 def _check_fits_task(job: Job, task: Task, model: nn.Module) -> None:
@@ -110,9 +90,9 @@ def check_batch(batch: int, crops: int, passes: int) -> None:
 
 
 def _choose(
-    job: Job, model: nn.Module, images: ImageSet, labels: Labels | None, device: torch.device
+    job: Job, model: nn.Module, images: ImageSet, scored: int, labels: Labels | None, device: torch.device
 ) -> dict[str, Any]:
-    """Values for the options that depend on the model and the data."""
+    """Values for the options that depend on the model and the data. A validation takes ``scored`` images."""
     crops = job.teaching.num_crops or (next(k for k in (4, 2, 1) if k <= labels.crops) if labels else 1)
     passes = job.run.grad_accum_steps or 1
     batch = job.run.batch_size or defaults.batch_size(model, math.lcm(crops, passes) * distributed.world_size(), device)
@@ -124,6 +104,10 @@ def _choose(
     random_weights = not (job.model.pretrained or job.model.finetune)
     lr = defaults.learning_rate(model, min(widths, default=None), random_weights or job.model.classifier_only)
     chosen: dict[str, Any] = {"num_crops": crops, "batch_size": batch, "lr": lr}
+    if schedule.steps and not (job.run.keep_every or job.schedule.sched == "plateau"):
+        chosen["val_interval"] = defaults.val_interval(job.schedule.epochs, len(images), scored, device)
+    if job.averaging.model_ema:
+        chosen["model_ema_decay"] = default_decay(schedule.steps)
     if not labels:
         chosen["min_area"] = job.crop.for_images(images, card_of(model).preprocessing.size).min_area
     if widths:
@@ -223,7 +207,7 @@ def create_run(
     can_choose = job.schedule.epochs and (training.classes or job.quant.active or job.teaching.teacher)
     held = held_back(len(training)) if can_choose else 0
     given = job.flat()
-    chosen = _choose(job, model, training, labels, device)
+    chosen = _choose(job, model, training, len(validation) + held, labels, device)
     job = job.filled(chosen)
     # Fail before the slow part.
     build_optimizer([{"params": [nn.Parameter(torch.zeros(2, 2))]}], job.optimizer)
@@ -263,9 +247,10 @@ def create_run(
         scores={},
         crops_in_turn=True,
         task=task.name,
-        ranks_by_divergence=reference_is_float and not (job.teaching.given or job.teaching.task_loss_weight),
+        ranks_by_divergence=reference_is_float and job.copies_float,
         true_labels=labels_digest(training, validation),
         held_back=held,
+        in_eval_mode=job.copies_float and job.model.drop is None and job.model.drop_path is None,
     )
     write_checkpoint(folder / LAST, model, card_of(model), vars(state))
     calibrated_blocks.discard(folder)

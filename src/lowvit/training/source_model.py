@@ -11,7 +11,7 @@ from lowvit.console import log
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import completed, is_order_unknown, unknown_classes
 from lowvit.errors import LowvitError, check_range, some
-from lowvit.loading import load_torch_model, open_with_weights
+from lowvit.loading import is_quantized_by_lowvit, load_torch_model, open_with_weights
 from lowvit.models.build import build, load_weights, rebuilt, replace_classifier
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
@@ -161,6 +161,11 @@ def own_widths(model: nn.Module) -> QuantOptions:
     if is_coded(model):
         return QuantOptions(abits=abits, bits=max(round(mean_bits(block_weights(model).values()), 2), 1))
     return QuantOptions(wbits, abits)
+
+
+def with_own_widths(name: str, quant: QuantOptions) -> QuantOptions:
+    """With no width named, a quantized MODEL goes on at its own."""
+    return quant if quant.active or not is_quantized_by_lowvit(name) else own_widths(load_torch_model(name))
 
 
 def check_widths_given(model: nn.Module, quant: QuantOptions) -> None:

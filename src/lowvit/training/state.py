@@ -97,6 +97,7 @@ class RunState:
     # Format version 2 has none of the rest, and chooses by its validation images.
     held_back: Annotated[int, Meta(ge=0)] | None = None  # training images that choose the best checkpoint
     peak: Score | None = None  # the highest score on those
+    in_eval_mode: bool = False  # whether the model trains without dropout, and with BatchNorm's statistics fixed
     int8: Score | None = None  # of the rival, with its bytes and float_bytes, in a run of lowvit quantize
 
     @classmethod

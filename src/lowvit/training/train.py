@@ -11,7 +11,7 @@ from torch import nn
 from lowvit import devices, distributed, files
 from lowvit.calibration.int8 import Int8
 from lowvit.checkpoint.container import ModelFile
-from lowvit.compiling.blocks import compile
+from lowvit.compiling.blocks import compile, compile_teacher, obstacle
 from lowvit.console import log
 from lowvit.data.augmenting import Augmenter, AugmentOptions
 from lowvit.data.batches import Reader, TrainingBatches
@@ -31,21 +31,23 @@ from lowvit.models.transformers_models import is_transformers_model
 from lowvit.ops.cpu.products import IS_FAST
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
+from lowvit.stepping.averaging import Average
+from lowvit.stepping.constraints import Constraints
+from lowvit.stepping.objective import Objective
+from lowvit.stepping.optimizer import StepGradientScaler, build_optimizer, parameter_groups
+from lowvit.stepping.schedule import Schedule, epoch_steps
+from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score
 from lowvit.training import defaults, run_folder
-from lowvit.training.constraints import Constraints
 from lowvit.training.digest import labels_digest, model_digest
 from lowvit.training.evaluation import evaluate, evaluate_each, numbers
 from lowvit.training.job import Job
 from lowvit.training.loop import Chooser, Loop, Scorer
-from lowvit.training.new_run import check_batch, create_run, open_teachers
-from lowvit.training.objective import Objective
-from lowvit.training.optimizer import StepGradientScaler, build_optimizer, parameter_groups
-from lowvit.training.schedule import Schedule, epoch_steps
+from lowvit.training.new_run import check_batch, create_run
 from lowvit.training.source_model import open_source_model, with_dropout
 from lowvit.training.state import RunState, Summary
-from lowvit.training.stepper import Stepper
+from lowvit.training.teachers import open_teachers
 
 
 def _accumulation_steps(job: Job, objective: Objective, device: torch.device) -> int:
@@ -58,9 +60,9 @@ def _accumulation_steps(job: Job, objective: Objective, device: torch.device) ->
     return passes
 
 
-def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier: bool, device: torch.device) -> Stepper:
+def _stepper(job: Job, objective: Objective, schedule: Schedule, state: RunState, device: torch.device) -> Stepper:
     model, heads, batch = objective.student, classifier_names(objective.student), job.resolved().batch_size
-    model.train()
+    model.train(not state.in_eval_mode)
     # A timm classifier uses all of its parameters.
     if schedule.steps and (is_transformers_model(model) or not objective.task.reads_labels):
         for parameter in defaults.unused_parameters(model, objective.task):
@@ -81,7 +83,10 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
     elif samples and not devices.trains_in_bf16(device):
         log.warning("This GPU has no bf16, so training runs in float32, which is slower.")
     passes = _accumulation_steps(job, objective, device) if samples else 1
-    if samples and (job.run.compile or (job.run.compile is None and defaults.repays_compiling(model, samples))):
+    average = Average(model, job.averaging) if job.averaging.model_ema and samples else None
+    if compiles := samples and (
+        job.run.compile or (job.run.compile is None and defaults.repays_compiling(model, samples))
+    ):
         log.warning("Compiling the blocks, so the first step is slow.")
         compile(model, exact_gradients=job.run.exact_gradients)
     elif samples and job.run.compile is None:
@@ -90,9 +95,20 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, new_classifier:
     if job.optimizer.scale_step_grads:
         sizes = defaults.activation_sizes(model)
         scaler = StepGradientScaler(model, {q: size * batch for q, size in sizes.items()})
-    optimizer = build_optimizer(parameter_groups(model, job.optimizer, heads if new_classifier else []), job.optimizer)
+    optimizer = build_optimizer(
+        parameter_groups(model, job.optimizer, heads if state.new_classifier else []), job.optimizer
+    )
     constraints = Constraints(model, job.constraints, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
-    return Stepper(objective, optimizer, schedule, constraints, scaler, job.optimizer.clip_grad, passes, job.run.seed)
+    settings: dict[str, Any] = {"scale_gradients": scaler, "clip": job.optimizer.clip_grad, "passes": passes}
+    stepper = Stepper(objective, optimizer, schedule, constraints, job.run.seed, average=average, **settings)
+    if distributed.world_size() > 1:
+        stepper.distribute(distributed.rank())
+    if compiles and device.type == "cuda" and not obstacle(device):  # on a CPU, a float model gains nothing
+        for teacher in dict.fromkeys(filter(None, objective.frozen)):
+            compile_teacher(teacher, model)
+        if distributed.world_size() == 1:
+            stepper.capture()
+    return stepper
 
 
 def _check_images(job: Job, state: RunState, training: ImageSet, validation: ImageSet) -> None:
@@ -180,6 +196,8 @@ def train_from_checkpoint(
         state.crops_in_turn,
         None if job.augment == AugmentOptions() else Augmenter(job.augment, own),
         learned,
+        job.mixup,
+        range((job.mixup.mixup_off_epoch * schedule.epoch_steps or schedule.steps) * job.mixup.active),
     )
     task = task_named(state.task)
     temperature = labels.temperature if labels else job.teaching.temperature or 1.0
@@ -199,7 +217,7 @@ def train_from_checkpoint(
 
     chooser = Chooser(scorer(training.subset(choosing)), bool(training.classes)) if state.held_back else None
 
-    stepper = _stepper(job, objective, schedule, state.new_classifier, device)
+    stepper = _stepper(job, objective, schedule, state, device)
     loop = Loop(stepper, scorer(validation), chooser, job.run, batch, state)
     with closing(prefetch(batches, range(state.step, schedule.steps), job.data.workers)) as upcoming:
         return loop.run(upcoming, reference)

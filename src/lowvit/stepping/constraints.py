@@ -1,7 +1,7 @@
 """What acts on quantized weights and widths around each optimizer step."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from lowvit.quant.layers import quantized_weights
 from lowvit.quant.oscillation import Oscillation
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS
 from lowvit.quant.regulariser import ramp, regularise
+from lowvit.stepping.coded_size import CodedSize
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,15 @@ def default_budget(model: nn.Module, budget: float | None) -> dict[str, float]:
     return {"bitops_budget": budget, "bitops_scaler": 10 / budget**2}
 
 
+class Phase(NamedTuple):
+    """What a step does. Steps of one phase differ only in the values of tensors."""
+
+    regularises: bool = False
+    learns_widths: bool = False
+    settles_widths: bool = False
+    freezes: bool = False
+
+
 class Constraints:
     def __init__(self, model: nn.Module, options: ConstraintOptions, steps: int, first_step: int = 0) -> None:
         self.model, self.options, self.steps = model, options, steps
@@ -56,14 +66,23 @@ class Constraints:
         freezes = options.freeze_above is not None
         tracked = steps and (options.track_oscillation or freezes) and quantized_weights(model)
         self.oscillation = Oscillation(model, freezes) if tracked else None
-        self.penalty = torch.zeros(())
+        self.coded_size, self.phase, self.penalty = CodedSize(model), Phase(), torch.zeros(())
+        self.strength = torch.zeros((), device=next(model.parameters()).device)
 
-    def add_gradients(self, step: int) -> None:
+    def begin(self, step: int) -> Phase:
+        o = self.options
+        if strength := o.reg and o.reg_weight * ramp((step + 1) / self.steps):
+            self.strength.fill_(strength)
+        freezes = o.freeze_above is not None and step >= max(o.freeze_from * self.steps, self.settle_step)
+        self.phase = Phase(bool(strength), step < self.settle_step, step + 1 == self.settle_step, freezes)
+        return self.phase
+
+    def add_gradients(self) -> None:
         """Add the terms that depend on parameters alone. Being equal on all ranks, they need no reduction."""
         o = self.options
-        if o.reg and (strength := o.reg_weight * ramp((step + 1) / self.steps)):
-            self.penalty = regularise(self.model, strength)
-        if step < self.settle_step:
+        if self.phase.regularises:
+            self.penalty = regularise(self.model, self.strength)
+        if self.phase.learns_widths:
             assert o.bitops_budget is not None and o.bitops_scaler is not None
             excess = o.bitops_scaler * (bitops(self.model) / 1e9 - o.bitops_budget).relu() ** 2
             for width, gradient in zip(self.widths, torch.autograd.grad(excess, self.widths), strict=True):
@@ -73,19 +92,19 @@ class Constraints:
                 width.grad = None  # which optimizers skip
 
     @torch.no_grad()
-    def after_update(self, step: int) -> None:
+    def after_update(self) -> None:
         o = self.options
         for width in self.widths:
             width.clamp_(MIN_LEARNED_BITS - 0.49, MAX_BITS + 0.49)
-        if step + 1 == self.settle_step:
+        if self.phase.settles_widths:
             assert o.bitops_budget is not None
             settle_widths(self.model, o.bitops_budget * 1e9)
             log.warning(
                 "Widths are fixed at %.4g G BitOps, for a budget of %.4g.", bitops(self.model) / 1e9, o.bitops_budget
             )
+        self.coded_size.hold()
         if self.oscillation:
-            may_freeze = step >= o.freeze_from * self.steps and step >= self.settle_step
-            self.oscillation.update(o.freeze_above if may_freeze else None)
+            self.oscillation.update(o.freeze_above if self.phase.freezes else None)
 
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:
@@ -97,8 +116,12 @@ class Constraints:
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return self.oscillation.state_dict() if self.oscillation else {}
+        """By layer."""
+        state = self.oscillation.state_dict() if self.oscillation else {}
+        return state | {name: state.get(name, {}) | {"spread": t} for name, t in self.coded_size.spreads.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.oscillation:
             self.oscillation.load_state_dict(state)
+        for name, spread in self.coded_size.spreads.items():
+            spread.copy_(state[name]["spread"])

@@ -1,59 +1,16 @@
 """The loss: distillation from stored labels or a live teacher, or the loss on true labels."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lowvit.data.labels.codecs import LabelType
-from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import Normalize, card_of
 from lowvit.quant.float_basis import rotated
 from lowvit.quant.running import LOGITS, Outputs, has_timm_halves, hooked, output_tensor, outputs
 from lowvit.tasks.classes import Classes, is_true
 from lowvit.tasks.task import Task
-
-
-@dataclass(frozen=True)
-class TeacherOptions:
-    labels: Path | None = None
-    """Distil from this label store or FKD folder."""
-    teacher: str | None = None
-    """Distil from this MODEL, run beside the student. With neither, a quantized model learns from its float self,
-    and a float one from the images' labels."""
-    trust_code: bool = False
-    """Open a --teacher that is a C export of an earlier release, which runs the code in its folder."""
-    label_type: LabelType | None = None
-    """Decode --labels as this type. Default: what the store or the files' shape says."""
-    num_crops: int | None = None
-    """Crops from each decoded image. Default: up to 4 with --labels, otherwise 1."""
-    temperature: float | None = None
-    """Soften a live teacher and the student by this. Default: 1, or that of --labels."""
-    feature_weight: float | None = None
-    """Weight of matching the float model's final features. Default: 1 when it is the teacher, otherwise 0."""
-    task_loss_weight: float = 0.0
-    """The true labels' share of the loss, from 0 to 1. The teacher has the rest."""
-    smoothing: float = 0.0
-    """Smooth the true labels by this, such as 0.1."""
-
-    def __post_init__(self) -> None:
-        check_range(self, 1, fields="num_crops")
-        check_range(self, 0.01, fields="temperature")
-        check_range(self, 0, fields="feature_weight")
-        check_range(self, 0, 1, fields="task_loss_weight smoothing")
-        if self.labels and self.teacher:
-            raise LowvitError("--labels and --teacher are two sources of the same thing. Give one.")
-        if self.label_type and not self.labels:
-            raise LowvitError("--label-type needs --labels.")
-
-    @property
-    def given(self) -> bool:
-        """Whether the user named something to distil from."""
-        return bool(self.labels or self.teacher)
-
 
 METERS = ("loss", "top1", "kl")
 

@@ -113,6 +113,11 @@ def build_optimizer(groups: list[dict[str, Any]], options: OptimizerOptions) -> 
     return optimizer
 
 
+def is_capturable(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it can take its rates as tensors, and keeps all of its counts on the device."""
+    return "capturable" in optimizer.defaults and bool(optimizer.defaults.get("fused"))
+
+
 class StepGradientScaler:
     """VVTQ's module-dependent scaling: ``1/sqrt(hi * L1(W))`` for weights, ``1/(hi * sqrt(elements))`` otherwise."""
 

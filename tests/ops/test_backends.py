@@ -1,8 +1,4 @@
-import os
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -46,11 +42,3 @@ def test_a_back_end_is_swapped_for_one_thread_alone():
         model(images(1))
     model(images(1))
     assert counting.calls == 10
-
-
-def test_the_attention_kernels():
-    pytest.importorskip("triton")
-    environment = os.environ | ({} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("on_triton.py")]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from lowvit import torch_private
 from lowvit.ops.cpu.backend import Cpu
-from lowvit.ops.cuda.backend import Cuda
 from lowvit.ops.functional import Grid
 from lowvit.ops.operands import Attention, Linear
 from lowvit.ops.portable import Portable
 from lowvit.ops.reference import Reference
 
-_CPU, _CUDA, _PORTABLE = Cpu(), Cuda(), Portable()
+_CPU, _PORTABLE = Cpu(), Portable()
 
 
 class _Override(threading.local):
@@ -43,7 +42,7 @@ def _backend(x: Tensor) -> Reference:
         return _PORTABLE
     if x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
         return _CPU
-    return _CUDA if x.is_cuda else _PORTABLE
+    return _PORTABLE
 
 
 def fake_quantize(x: Tensor, grid: Grid, stops_clipped: bool = True) -> Tensor:

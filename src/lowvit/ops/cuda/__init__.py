@@ -1,1 +1,0 @@
-"""The back end for CUDA, which has a kernel for attention."""

@@ -14,6 +14,7 @@ from lowvit.calibration.pipeline import train_weights
 from lowvit.calibration.views import hold_out, random_views
 from lowvit.quant.layers import quantized_weights
 from lowvit.signals import Stopped
+from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.classes import Classes
 
 
@@ -29,7 +30,8 @@ def test_training_the_weights_leaves_less_error_on_unseen_images(classes, caplog
     start = copy.deepcopy(model)
     train_weights(model, reference, _smooth(256, 1), steps=30)
     after, before = (each(unseen) - reference(unseen) for each in (model, start))
-    assert after.var(1).mean() < 0.6 * before.var(1).mean()  # what all logits share means nothing
+    # No loss sees what all logits share, so a bound on their plain squared error would be one on chance.
+    assert after.var(1).mean() < 0.3 * before.var(1).mean()
     assert "for 60 steps will take about" in caplog.text
     (ours, now), (theirs, then) = (quantized_weights(m)["blocks.1.mlp.fc2"] for m in (model, start))
     assert not now.codes(ours.weight).equal(then.codes(theirs.weight))
@@ -44,8 +46,8 @@ def test_training_that_does_harm_is_undone(monkeypatch, caplog):
 
 
 def test_training_is_judged_on_whole_images_that_no_calibration_saw(monkeypatch):
-    x, seen, real = images(100), [], tuning._Tuner.errors
-    monkeypatch.setattr(tuning._Tuner, "errors", lambda tuner, views: seen.append(views) or real(tuner, views))
+    x, seen, real = images(100), [], tuning._Objective.errors
+    monkeypatch.setattr(tuning._Objective, "errors", lambda own, views: seen.append(views) or real(own, views))
     train_weights(quantized(rotate=False), tiny(), x, steps=1)
     assert seen[0].equal(x[90:].flip(-1)) and seen[-1].equal(seen[0])
 
@@ -59,7 +61,7 @@ def test_frozen_weights_stay_as_they_are():
 
 
 def test_a_calibrated_run_is_trained_and_continues_after_a_stop(train, monkeypatch):
-    options, real, steps = "--wbits 2 --abits 2 --epochs 0 --calib thorough --calib-steps 10", tuning._Tuner.step, []
+    options, real, steps = "--wbits 2 --abits 2 --epochs 0 --calib thorough --calib-steps 10", Stepper.__call__, []
     start = train("--wbits 2 --abits 2 --epochs 0 --calib ranges", out="start")
 
     def counted(*args):
@@ -69,8 +71,8 @@ def test_a_calibrated_run_is_trained_and_continues_after_a_stop(train, monkeypat
         real(*args)
 
     whole = train(options, model=start, out="whole")
-    assert summary(whole)["scores"]["start"]["kl"] < 0.75 * summary(start)["scores"]["start"]["kl"]
-    monkeypatch.setattr(tuning._Tuner, "step", counted)
+    assert summary(whole)["scores"]["start"]["kl"] < 0.5 * summary(start)["scores"]["start"]["kl"]
+    monkeypatch.setattr(Stepper, "__call__", counted)
     with pytest.raises(Stopped, match="while calibrating"):
         train(options, model=start)
     assert same(weights(train(options, "--resume must", model=start)), weights(whole)) and len(steps) == 10 + 12

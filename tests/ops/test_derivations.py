@@ -4,16 +4,15 @@ import math
 
 import pytest
 import torch
-from helpers import images, quantized, tiny
+from helpers import images, quantized
 from torch.testing import assert_close
 
-from lowvit.calibration.tuning import _Tuner
 from lowvit.ops import functional as fn
 from lowvit.ops.cpu.backend import Logits
 from lowvit.ops.reference import Reference
 from lowvit.quant.bitops import layer_bitops
 from lowvit.quant.quantizer import Quantizer, Spec
-from lowvit.tasks.classes import Classes
+from lowvit.stepping.gains import RowGains
 
 
 def draw(*shape, count):
@@ -78,16 +77,19 @@ def test_one_bit_weights():
     assert_close(torch.autograd.grad(fn.binarize(w, torch.tensor(0.7)), w, g)[0], g * (w.abs() <= 1))
 
 
-def test_a_rows_gain_in_thorough_calibration(monkeypatch):
-    model, found, expected = quantized(3, 3, rotate=False), [], []
-    layer, tuner = model.blocks[0].mlp.fc1, _Tuner(model, tiny(), ["blocks.0"], Classes())
+def test_a_rows_gain():
+    model, expected = quantized(3, 3, rotate=False), []
+    layer, gains = model.blocks[0].mlp.fc1, RowGains(model)
+    quantizer = layer.weight_quantizer
 
     def watch(module, args, output):  # a row's sum(g y) is that of the output which it makes
         output.register_hook(lambda g: expected.append((g * (output - layer.bias)).sum((0, 1))))
 
     layer.register_forward_hook(watch)
-    monkeypatch.setattr("lowvit.calibration.tuning.HAS_BF16", False)
-    monkeypatch.setattr(tuner.optimizer, "step", lambda: found.append(layer.weight_quantizer.log_gain.grad))
-    with torch.no_grad():
-        tuner.step(images(4), torch.ones(3), 1.0)
-    assert_close(found, expected, atol=1e-4 * expected[0].abs().max().item(), rtol=0)
+    model(images(4)).square().sum().backward()
+    gains.add_gradients()
+    assert_close(quantizer.log_gain.grad, expected[0], atol=1e-4 * expected[0].abs().max().item(), rtol=0)
+    codes = quantizer.codes(layer.weight)
+    with gains.following():
+        quantizer.log_gain.data += torch.randn_like(quantizer.log_gain)
+    assert quantizer.codes(layer.weight).equal(codes)

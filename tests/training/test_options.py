@@ -119,10 +119,11 @@ def test_the_schedule_sets_each_steps_rate(watch):
     assert watch("--lr 0.01 --min-lr 0 --sched tanh").rates == pytest.approx([0.01 * share for share in tanh])
 
 
-def test_the_regulariser_and_freezing_start_when_they_are_told(watch, spy):
-    penalties, updates = spy(constraints, "regularise"), spy(Oscillation, "update")
+def test_the_regulariser_and_freezing_start_when_they_are_told(watch, spy, monkeypatch):
+    real, strengths, updates = constraints.regularise, [], spy(Oscillation, "update")
+    monkeypatch.setattr(constraints, "regularise", lambda m, k: strengths.append(k.item()) or real(m, k))
     watch(QUICK, "--reg --reg-weight 2 --epochs 2 --freeze-above 0.005 --freeze-from 0.25")
-    assert [call[1] for call in penalties] == pytest.approx([1 - math.cos(math.pi * n / 9) for n in range(1, 10)])
+    assert strengths == pytest.approx([1 - math.cos(math.pi * n / 9) for n in range(1, 10)])
     assert [call[1] for call in updates] == [None] * 3 + [0.005] * 9
 
 

@@ -77,7 +77,7 @@ def test_a_recipe_leaves_lowvit_nothing_to_choose(train, labels, monkeypatch):
     monkeypatch.setattr("lowvit.calibration.pipeline.has_outlier_tokens", lambda *_: True)
     monkeypatch.setattr("lowvit.calibration.pipeline.is_wide", lambda *_: True)
     run = train("--config", RECIPES / "deit-t-w4a4.yaml", "--labels", labels)
-    assert RunState.of(ModelFile.read(run / "last.safetensors")).chosen == {}
+    assert RunState.of(ModelFile.read(run / "last.safetensors")).chosen == {"val_interval": 1}
     model = lowvit.load(run)
     assert (model.card.preprocessing.crop_pct, model.card.preprocessing.interpolation) == (0.875, "bilinear")
     for name, layer in plan_of(model).items():
@@ -200,10 +200,11 @@ def test_a_file_of_timms_needs_one_round_of_changes(train, tmp_path, data):
         "img_size": 16,
     }
     (path := tmp_path / "args.yaml").write_text(yaml.safe_dump(args))
-    with pytest.raises(LowvitError, match=r"data_dir to data.*Remove amp, mixup, opt_kwargs, ratio\.") as error:
+    with pytest.raises(LowvitError, match=r"data_dir to data.*Remove amp, opt_kwargs, ratio\.") as error:
         train("--wbits 8 --config", path)
     path.write_text(yaml.safe_dump({k: v for k, v in args.items() if k not in re.findall(r"\w+", str(error.value))}))
-    assert yaml.safe_load((train("--wbits 8 --config", path) / "config.yaml").read_text())["aa"] == "rand-m9"
+    options = yaml.safe_load((train("--wbits 8 --config", path) / "config.yaml").read_text())
+    assert (options["aa"], options["mixup"]) == ("rand-m9", 0.2)
 
 
 def test_average_precision_counts_ties_together():

@@ -137,8 +137,7 @@ def test_a_run_goes_on_at_its_widths_or_steps_down_with_fresh_steps(train, quant
     key = "blocks.0.mlp.fc1.weight_quantizer.base_step"
     assert last(lower)[key].mean() > 1.3 * before[key].mean()
     assert same(weights(lower / "float.safetensors"), weights(quantized_run / "float.safetensors"))
-    with pytest.raises(LowvitError, match="Give --wbits 3 --abits 3"):
-        train(model=quantized_run)
+    assert same(before, last(train("--epochs 0", model=quantized_run, out="unnamed")))
 
 
 def test_steps_for_each_token_train_analyze_and_export(train, tmp_path, data):

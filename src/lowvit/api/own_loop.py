@@ -10,7 +10,7 @@ from lowvit.quant.bitops import learned_widths
 from lowvit.quant.convert import plan_of
 from lowvit.stepping.constraints import ConstraintOptions, Constraints, default_budget
 from lowvit.stepping.optimizer import OptimizerOptions, parameter_groups
-from lowvit.training import defaults
+from lowvit.stepping.rates import learning_rate, step_rate
 from lowvit.training.source_model import nominal_widths
 
 
@@ -32,14 +32,14 @@ def param_groups(
     step_lr: float | None = None,
     weight_decay: float = OptimizerOptions.weight_decay,
 ) -> list[dict[str, Any]]:
-    """Groups for Adam or AdamW, with the peak rates that ``lowvit train`` takes for ``steps`` optimizer steps.
+    """Groups for Adam or AdamW, with the peak rates that ``lowvit train --teacher`` takes for ``steps`` steps.
 
     ``lr`` is for weights, and ``step_lr`` for the quantizers' steps and offsets. Only weight matrices are decayed.
     """
     model = _quantized(model, steps)
     options = OptimizerOptions(lr=lr, step_lr=step_lr, weight_decay=weight_decay)
-    lr = lr or defaults.learning_rate(model, min(filter(None, nominal_widths(model)), default=8), random_weights=False)
-    groups = parameter_groups(model, replace(options, lr=lr, step_lr=step_lr or defaults.step_rate(steps)), [])
+    lr = lr or learning_rate(model, min(filter(None, nominal_widths(model)), default=8), random_weights=False)
+    groups = parameter_groups(model, replace(options, lr=lr, step_lr=step_lr or step_rate(steps)), [])
     for group in groups:
         group["lr"] = lr * group.pop("lr_scale")  # timm's schedulers would apply the scale a second time
     return groups

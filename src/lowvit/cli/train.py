@@ -62,7 +62,7 @@ def print_summary(summary: Summary, run: Path, data: DataOptions) -> int | None:
     quantized = bool(plan_of(model))
     _print_scores(summary, quantized)
     if setback := training_in_words(summary, "calibrated start" if quantized else "start"):
-        print(f"{setback} Try a lower --lr, or more images.")
+        print(f"{setback} Try more images, or lower the rates in its config.yaml.")
     chance = run_chance_in_words(summary, len(card_of(model).classes))
     print("\nThe best checkpoint:" if summary["steps"] else "")
     print(*filter(None, (size_in_words(model), run_drop_in_words(summary), chance)), sep="\n")

@@ -16,12 +16,14 @@ from lowvit.models.pixels import mirror, resize
 
 BOX_UNIT = 65535  # boxes are stored as uint16 shares of the image's sides
 _TRIES = 10
+_LEAST_AREA, _LEAST_DETAILED_AREA = 0.08, 0.25
 
 
 @dataclass(frozen=True)
 class CropOptions:
     min_area: float | None = None
-    """Smallest random crop, as a share of the image. Default: 0.08 for photos, rising to 1 at 64 pixels or less."""
+    """Smallest random crop, as a share of the image. Default: 0.08 for photos, rising to 1 at 64 pixels or less. For
+    a model that learns from its float self, as many pixels as it takes, and at least 0.25."""
     hflip: float = 0.5
     """Chance of mirroring a crop."""
 
@@ -29,17 +31,21 @@ class CropOptions:
         check_range(self, 0.001, 1, fields="min_area")
         check_range(self, 0, 1, fields="hflip")
 
-    def for_images(self, images: ImageSet, size: tuple[int, int]) -> "Cropper":
-        """``size`` is the model's."""
+    def for_images(self, images: ImageSet, size: tuple[int, int], keeps_detail: bool = False) -> "Cropper":
+        """``size`` is the model's. ``keeps_detail`` avoids enlarged crops, which are softer than what it will see."""
         if self.min_area or images.source.is_prepared:
             return Cropper(self.min_area or 1.0, self.hflip, size[1] / size[0])
-        sample, sides = images.sample(16, seed=0), []
+        sample, shapes = images.sample(16, seed=0), []
         for index in range(len(sample)):
             try:
-                sides.append(min(sample.read(index, sufficient_side=256).shape[:2]))
+                shapes.append(sample.read(index, sufficient_side=max(256, 2 * max(size))).shape[:2])
             except UnreadableImage:
                 continue  # reported when its turn comes
-        return Cropper(float(np.clip((64 / np.median(sides or [256])) ** 2, 0.08, 1)), self.hflip, size[1] / size[0])
+        sides = np.array(shapes or [(256, 256)])
+        area = max((64 / np.median(sides.min(1))) ** 2, _LEAST_AREA)
+        if keeps_detail:
+            area = max(area, math.prod(size) / np.median(sides.prod(1)), _LEAST_DETAILED_AREA)
+        return Cropper(float(min(area, 1)), self.hflip, size[1] / size[0])
 
 
 class Crops(NamedTuple):

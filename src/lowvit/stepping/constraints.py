@@ -57,11 +57,15 @@ class Phase(NamedTuple):
 
 
 class Constraints:
-    def __init__(self, model: nn.Module, options: ConstraintOptions, steps: int, first_step: int = 0) -> None:
+    def __init__(
+        self, model: nn.Module, options: ConstraintOptions, steps: int, first_step: int = 0, learns_widths: bool = True
+    ) -> None:
         self.model, self.options, self.steps = model, options, steps
         self.widths = [width for width in learned_widths(model) if width.requires_grad]
         self.settle_step = (
-            min(max(round(options.settle_widths_at * steps), first_step + 1), steps) if self.widths else 0
+            min(max(round(options.settle_widths_at * steps), first_step + 1), steps)
+            if self.widths and learns_widths
+            else 0
         )
         freezes = options.freeze_above is not None
         tracked = steps and (options.track_oscillation or freezes) and quantized_weights(model)

@@ -1,22 +1,24 @@
 """Parameter groups, and a timm optimizer over them."""
 
 import inspect
+import statistics
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
-from torch import nn
+from torch import Tensor, nn
 
 from lowvit.errors import LowvitError, check_range, first_line, suggestion
-from lowvit.quant.layers import quantized_layers
-from lowvit.quant.quantizer import quantizers
+from lowvit.quant.layers import quantized_layers, quantized_weights
+from lowvit.quant.quantizer import WeightQuantizer, quantizers
 
 _FUSED = ("adam", "adamw", "sgd", "nesterov", "momentum")
 _EMBEDDINGS = ("embed", "_token", "position_bias")
 _WIDTH_RATE = 0.02  # in bits, at the schedule's peak
 _NEW_CLASSIFIER_RATE = 1e-3
+_MATRIX_SHARE = 0.5  # of a vector's rate
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class OptimizerOptions:
     """Any timm optimizer that needs no second derivatives."""
     lr: float | None = None
     """Peak learning rate. Default, for Adam and its kin: chosen from the widths and the weights."""
+    float_lr: float | None = None
+    """Peak learning rate of all that is not rounded, as a share of its size. Rows then learn gains, and each layer's
+    --lr follows its steps. Default, without --lr: from the error of a model that learns from its float self."""
     step_lr: float | None = None
     """Peak learning rate of steps and offsets, which move by shares of a step. Default: from the run's length."""
     weight_decay: float = 1e-4
@@ -43,7 +48,7 @@ class OptimizerOptions:
     """Apply VVTQ's module-dependent scaling to the gradients of steps."""
 
     def __post_init__(self) -> None:
-        check_range(self, 1e-12, fields="lr step_lr clip_grad")
+        check_range(self, 1e-12, fields="lr float_lr step_lr clip_grad")
         check_range(self, 0, fields="weight_decay momentum opt_eps")
         if (name := self.opt.lower().removeprefix("lookahead_")) not in list_optimizers():
             raise LowvitError(f"timm has no optimizer {self.opt!r}.{suggestion(self.opt, map(str, list_optimizers()))}")
@@ -62,6 +67,26 @@ def _undecayed(model: Any, name: str, parameter: nn.Parameter) -> bool:
     return parameter.ndim <= 1 or is_embedding or any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+@torch.no_grad()
+def typical_steps(model: nn.Module) -> dict[Tensor, float]:
+    """Of each quantized weight."""
+    return {
+        layer.weight: quantizer.grid(layer.weight).step.median().item()
+        for layer, quantizer in quantized_weights(model).values()
+    }
+
+
+@torch.no_grad()
+def _relative_rates(model: nn.Module, lr: float, float_lr: float) -> dict[Tensor, float]:
+    """Adam moves every entry by about the rate, though one model's tensors differ in size a hundredfold."""
+    rates: dict[Tensor, float] = {
+        p: float_lr * p.square().mean().sqrt().item() * (1 if p.ndim == 1 else _MATRIX_SHARE)
+        for p in model.parameters()
+    }
+    steps = typical_steps(model)
+    return rates | {weight: lr * step / statistics.median(steps.values()) for weight, step in steps.items()}
+
+
 def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]) -> list[dict[str, Any]]:
     """Groups of the trainable parameters. ``lr_scale`` is each group's multiple of the scheduled rate.
 
@@ -69,10 +94,11 @@ def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]
     """
     assert options.lr is not None
     settings: dict[nn.Parameter, dict[str, Any]] = {}
+    rates = _relative_rates(model, options.lr, options.float_lr) if options.float_lr else {}
     for name, parameter in model.named_parameters():
-        is_new = name.rpartition(".")[0] in new
+        least = _NEW_CLASSIFIER_RATE if name.rpartition(".")[0] in new else 0
         settings[parameter] = {
-            "lr_scale": max(_NEW_CLASSIFIER_RATE / options.lr, 1.0) if is_new else 1.0,
+            "lr_scale": max(rates.get(parameter, options.lr), least) / options.lr,
             "weight_decay": 0.0 if _undecayed(model, name, parameter) else options.weight_decay,
         }
     for group in model.param_groups() if callable(getattr(model, "param_groups", None)) else ():  # type: ignore[operator]
@@ -80,15 +106,20 @@ def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]
         for parameter in group["params"]:
             settings[parameter] |= own | ({"lr_scale": group["lr"] / options.lr} if "lr" in group else {})
     for quantizer in quantizers(model).values():
+        gain_rate = options.float_lr if isinstance(quantizer, WeightQuantizer) else None
+        # Coded weights' steps set their size, unless the weights move with them.
+        is_fixed = options.fixed_steps or (quantizer.spec.coded and not gain_rate)
         for parameter in quantizer.parameters():
-            rate = _WIDTH_RATE if parameter is quantizer.width else options.step_lr or options.lr
+            rate = _WIDTH_RATE if parameter is quantizer.width else gain_rate or options.step_lr or options.lr
             settings[parameter] = {"lr_scale": rate / options.lr, "weight_decay": 0.0}
-            if (options.fixed_steps or quantizer.spec.coded) and parameter is not quantizer.width:  # they set its size
+            if is_fixed and parameter is not quantizer.width:
                 parameter.requires_grad_(False)
-    groups: dict[str, dict[str, Any]] = {}
+    groups: dict[object, dict[str, Any]] = {}
     for parameter, setting in settings.items():
         if parameter.requires_grad:
-            groups.setdefault(repr(setting), setting | {"params": []})["params"].append(parameter)
+            # Relative rates come back from the checkpoint, so their groups must not depend on today's values.
+            key = parameter if options.float_lr else repr(setting)
+            groups.setdefault(key, setting | {"params": []})["params"].append(parameter)
     return list(groups.values())
 
 

@@ -10,6 +10,7 @@ from timm.scheduler import create_scheduler_v2
 
 from lowvit.errors import LowvitError, check_range, first_line, flag
 
+_EASED_STEPS = 10
 _CYCLIC = ("cosine", "tanh", "poly")
 # The schedules that each option applies to.
 _APPLIES = {
@@ -105,8 +106,12 @@ def epoch_steps(images: int, batch: int) -> int:
 class Schedule:
     """The rate depends only on the step and, for plateau, on the scores so far."""
 
-    def __init__(self, options: ScheduleOptions, lr: float, epoch_steps: int, seed: int) -> None:
+    def __init__(
+        self, options: ScheduleOptions, lr: float, epoch_steps: int, seed: int, eases_in: bool = False
+    ) -> None:
+        """``eases_in`` stands in for a missing warm-up: Adam's first steps move all entries at the full rate."""
         o = self.options = options
+        self._eased_steps = _EASED_STEPS if eases_in and not o.warmup_epochs else 1
         self.lr, self.epoch_steps, self.scores = lr, epoch_steps, list[float]()
         ticks = epoch_steps if o.sched_on_updates else 1  # in an epoch
         is_share = o.sched != "step" and (o.decay_epochs or 0) < 1
@@ -146,7 +151,7 @@ class Schedule:
         if step >= self._cooldown_start:
             return o.min_lr
         self._timm.step(step if o.sched_on_updates else step // self.epoch_steps)
-        rate = self._dial.param_groups[0]["lr"] * self._plateau
+        rate = self._dial.param_groups[0]["lr"] * self._plateau * min((step + 1) / self._eased_steps, 1)
         if o.sched == "piecewise":
             epoch = step / self.epoch_steps if o.sched_on_updates else step // self.epoch_steps
             rate *= o.decay_factors[min(sum(epoch >= end for end in o.decay_milestones), len(o.decay_factors) - 1)]

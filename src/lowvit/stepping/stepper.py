@@ -14,7 +14,7 @@ from lowvit.console import log
 from lowvit.stepping.averaging import Average
 from lowvit.stepping.capturing import Captured
 from lowvit.stepping.constraints import Constraints
-from lowvit.stepping.objective import Objective
+from lowvit.stepping.gains import RowGains
 from lowvit.stepping.optimizer import is_capturable
 from lowvit.stepping.schedule import Schedule
 
@@ -22,7 +22,7 @@ from lowvit.stepping.schedule import Schedule
 class Stepper:
     def __init__(
         self,
-        objective: Objective,
+        objective: nn.Module,
         optimizer: torch.optim.Optimizer,
         schedule: Schedule,
         constraints: Constraints,
@@ -32,9 +32,11 @@ class Stepper:
         clip: float | None = None,
         passes: int = 1,
         average: Average | None = None,
+        learns_gains: bool = False,
     ) -> None:
-        self.model: nn.Module = objective.student
-        self.objective: nn.Module = objective
+        """``objective`` holds the model as ``student``. It takes a batch, and gives the loss and then any meters."""
+        self.model, self.objective = objective.get_submodule("student"), objective
+        self.gains = RowGains(self.model) if learns_gains else None
         self.optimizer, self.schedule, self.constraints, self.average = optimizer, schedule, constraints, average
         self.scale_gradients, self.clip, self.passes, self.seed, self.rank = scale_gradients, clip, passes, seed, 0
         self.device = next(self.model.parameters()).device
@@ -62,9 +64,11 @@ class Stepper:
         self.rates = torch.zeros(len(self.optimizer.param_groups), device=self.device)
 
     def _set_rates(self, rate: float) -> None:
-        for index, group in enumerate(self.optimizer.param_groups):
-            own = rate * group["lr_scale"]
-            group["lr"] = own if self.rates is None else self.rates[index].fill_(own)
+        rates: Any = [rate * group["lr_scale"] for group in self.optimizer.param_groups]
+        if self.rates is not None:
+            rates = self.rates.copy_(torch.tensor(rates), non_blocking=True)
+        for group, own in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = own
             if is_capturable(self.optimizer):  # a resumed one comes with the setting of another run
                 group["capturable"] = self.rates is not None
 
@@ -77,18 +81,20 @@ class Stepper:
                     loss, *others = self.objective(*(t if t is None else t.chunk(self.passes)[index] for t in batch))
                 (loss / self.passes).backward()
             results.append(torch.stack([loss.detach(), *others]))
+        if self.gains:
+            self.gains.add_gradients()
         self.constraints.add_gradients()
         if self.scale_gradients:
             self.scale_gradients()
         if self.clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
         self.is_updating = True
-        self.optimizer.step()
+        with self.gains.following() if self.gains else nullcontext():
+            self.optimizer.step()
         self.model.zero_grad()
         self.constraints.after_update()
         return torch.stack(results).mean(0)
 
-    @devices.when_memory_runs_out("training", "Continue with --resume auto and a higher --grad-accum-steps.")
     def __call__(self, step: int, batch: Sequence[Tensor | None]) -> Tensor:
         """Returns the objective's meters, left on the device so that the host need not wait."""
         # Dropout's randomness is a function of the step, so there is no generator state to lose.

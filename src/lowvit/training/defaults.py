@@ -1,7 +1,5 @@
 """Defaults that depend on the model, the widths and the data."""
 
-import statistics
-
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -54,22 +52,6 @@ def accumulation_steps(model: nn.Module, teacher: nn.Module | None, crops: int, 
     spare = _USABLE * memory - _COPIES * weights[0] - weights[1] - (2 * one - two)
     fits = (n for n in range(1, crops) if crops % n == 0 and crops / n * (two - one) * _PEAK_OVER_SAVED <= spare)
     return next(fits, crops)
-
-
-@torch.no_grad()
-def learning_rate(model: nn.Module, bits: int | None, random_weights: bool) -> float:
-    """Adam moves each weight by about the rate, so the rate follows the size of the weights."""
-    if random_weights:
-        return 1e-3
-    size = statistics.median(m.weight.std().item() for m in model.modules() if isinstance(m, nn.Linear))
-    # Those moves add up over a layer's inputs, so the rate that suits a narrow model wrecks a wide one.
-    width = statistics.median(m.in_features for m in model.modules() if isinstance(m, nn.Linear))
-    share = 1e-3 if bits is None else 4e-3 * 3 ** (4 - max(bits, 2)) * min(96 / width, 1) ** 2
-    return float(f"{size * share:.2g}")
-
-
-def step_rate(steps: int) -> float:
-    return float(f"{min(0.1 / max(steps, 1) ** 0.5, 0.0035):.2g}")
 
 
 @torch.no_grad()

@@ -32,7 +32,8 @@ _MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a na
 _MIXES = ("mixup", "cutmix", "cutmix_minmax")
 # Options that do nothing unless one of some others is given.
 _NEEDS = {
-    "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads feature_weight": ("wbits", "abits"),
+    "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads": ("wbits", "abits"),
+    "float_lr feature_weight": ("wbits", "abits"),
     "reg freeze_above exact_gradients": ("wbits", "bits"),
     "reg_weight": ("reg",),
     "trust_code": ("teacher",),

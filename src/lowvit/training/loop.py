@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lowvit import distributed, files, signals
+from lowvit import devices, distributed, files, signals
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import bar, log
 from lowvit.data.batches import Batch
@@ -176,6 +176,7 @@ class Loop:
             raise problem
         return batch
 
+    @devices.when_memory_runs_out("training", "Continue with --resume auto and a higher --grad-accum-steps.")
     def _take_step(self, batches: Iterator[Batch], progress: tqdm) -> None:
         asked = time.perf_counter()
         batch = self._next_batch(batches)

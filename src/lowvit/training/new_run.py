@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lowvit import __version__, distributed, signals
-from lowvit.calibration.pipeline import CalibrationOptions, Judge, calibrate, train_weights
+from lowvit.calibration.pipeline import CalibrationOptions, Judge, calibrate, in_chunks, train_weights
 from lowvit.calibration.planning import make_plan
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
@@ -33,8 +33,10 @@ from lowvit.models.card import card_of, with_card
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import least_bitops
 from lowvit.quant.convert import plan_of
+from lowvit.quant.layers import quantized_weights
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.targets import misfits
+from lowvit.stepping import rates
 from lowvit.stepping.averaging import default_decay
 from lowvit.stepping.constraints import default_budget
 from lowvit.stepping.optimizer import build_optimizer
@@ -56,6 +58,7 @@ from lowvit.training.state import RunState
 from lowvit.training.teachers import open_teachers
 
 _SAME_BITS = 0.05  # a calibration ends this near to what it was asked
+_MEASURED = 16  # images, whose error sets --float-lr
 
 
 def _check_fits_task(job: Job, task: Task, model: nn.Module) -> None:
@@ -89,6 +92,10 @@ def check_batch(batch: int, crops: int, passes: int) -> None:
         )
 
 
+def _widths(quant: QuantOptions) -> list[int]:
+    return [round(bits) for bits in (quant.bits, quant.wbits, quant.abits) if bits]
+
+
 def _choose(
     job: Job, model: nn.Module, images: ImageSet, scored: int, labels: Labels | None, device: torch.device
 ) -> dict[str, Any]:
@@ -100,21 +107,33 @@ def _choose(
     schedule = Schedule(job.schedule, 1.0, epoch_steps(len(images), batch), job.run.seed)
     if job.run.start_epoch and job.run.start_epoch * schedule.epoch_steps >= schedule.steps:
         raise LowvitError(f"--start-epoch {job.run.start_epoch} leaves nothing to train. Raise --epochs.")
-    widths = [round(bits) for bits in (job.quant.bits, job.quant.wbits, job.quant.abits) if bits]
+    widths = _widths(job.quant)
     random_weights = not (job.model.pretrained or job.model.finetune)
-    lr = defaults.learning_rate(model, min(widths, default=None), random_weights or job.model.classifier_only)
+    lr = rates.learning_rate(model, min(widths, default=None), random_weights or job.model.classifier_only)
     chosen: dict[str, Any] = {"num_crops": crops, "batch_size": batch, "lr": lr}
     if schedule.steps and not (job.run.keep_every or job.schedule.sched == "plateau"):
         chosen["val_interval"] = defaults.val_interval(job.schedule.epochs, len(images), scored, device)
     if job.averaging.model_ema:
         chosen["model_ema_decay"] = default_decay(schedule.steps)
     if not labels:
-        chosen["min_area"] = job.crop.for_images(images, card_of(model).preprocessing.size).min_area
+        size = card_of(model).preprocessing.size
+        chosen["min_area"] = job.crop.for_images(images, size, keeps_detail=job.copies_float).min_area
     if widths:
         chosen["calib"] = job.calibration.effort(job.quant, task_of(card_of(model)))
-        chosen["step_lr"] = defaults.step_rate(schedule.steps)
+        chosen["step_lr"] = rates.step_rate(schedule.steps)
     if widths and task_of(card_of(model)).reads_labels:
         chosen["feature_weight"] = 0.0 if job.teaching.given else 1.0
+    return chosen
+
+
+def _relative_rates(
+    job: Job, model: nn.Module, reference: nn.Module, images: ImageSet, steps: int, device: torch.device
+) -> dict[str, float]:
+    """For a calibrated model that has only to come closer to its float self."""
+    views = centre_views(images.sample(_MEASURED, job.run.seed), card_of(model).preprocessing, job.data, device)[0]
+    chosen = {"float_lr": rates.float_rate(model.to(device), reference.to(device), in_chunks(views.flip(-1)), steps)}
+    if quantized_weights(model):
+        chosen["lr"] = rates.code_rate(model, _widths(job.quant)[0], steps)
     return chosen
 
 
@@ -224,6 +243,9 @@ def create_run(
         model, reference, bits = quantize(job, model, learned, device)
         if bits:
             given["bits"], chosen["bits"] = None, bits
+        steps = Schedule(job.schedule, 1.0, epoch_steps(len(training), chosen["batch_size"]), job.run.seed).steps
+        if steps and job.copies_float and given["lr"] is None and not job.model.classifier_only:
+            chosen |= _relative_rates(job, model, reference, learned, steps, device)
         write_checkpoint(folder / FLOAT, reference, card_of(reference))
         run_folder.write_steps(folder, model)
     if job.quant.learn_widths != "none":

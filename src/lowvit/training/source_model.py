@@ -49,7 +49,7 @@ class ModelOptions(ModelSettings, _Name):
     drop: float | None = None
     """Dropout rate."""
     drop_path: float | None = None
-    """Drop path rate of the last block. Default: the architecture's own."""
+    """Drop path rate of the last block. Default: 0 for a model that copies its float self, otherwise its own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

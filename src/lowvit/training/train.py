@@ -100,6 +100,7 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, state: RunState
     )
     constraints = Constraints(model, job.constraints, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
     settings: dict[str, Any] = {"scale_gradients": scaler, "clip": job.optimizer.clip_grad, "passes": passes}
+    settings["learns_gains"] = bool(job.optimizer.float_lr)
     stepper = Stepper(objective, optimizer, schedule, constraints, job.run.seed, average=average, **settings)
     if distributed.world_size() > 1:
         stepper.distribute(distributed.rank())
@@ -175,7 +176,9 @@ def train_from_checkpoint(
         validation = without_shared(validation, training)
     if state.held_back and not state.scores:
         log.warning("%d of the training images are held back, to choose the best checkpoint.", state.held_back)
-    schedule = Schedule(job.schedule, resolved.lr, epoch_steps(len(training), batch), job.run.seed)
+    schedule = Schedule(
+        job.schedule, resolved.lr, epoch_steps(len(training), batch), job.run.seed, bool(job.optimizer.float_lr)
+    )
     # Several crops of one image make a batch less varied, so the delicate start and end use one.
     order = Order(
         len(learned),

@@ -9,10 +9,11 @@ from lowvit.quant.running import evaluating, outputs
 from lowvit.stepping.optimizer import typical_steps
 from lowvit.tasks.features import Features
 
-# A relative rate is a drift over the root of the number of steps. Noise then moves a parameter as little in a long run
-# as in a short one, while a steady gradient moves it further.
-_CODE_DRIFT, _FOR_EACH_BIT_LESS = 0.27, 1.5  # of a weight, in steps, from 4 bits up
+# A rate that is a drift over the root of the number of steps lets noise move a parameter as little in a long run as in
+# a short one.
+_CODE_DRIFT = 0.27  # of a weight, in steps
 _FLOAT_DRIFT = 0.037  # as a share of a tensor's size, for outputs whose error is as large as they are
+_CODE_TRAVEL = 14  # in steps, for batches of one image
 _LEAST_ERROR = 1e-6
 
 
@@ -49,7 +50,10 @@ def median_step(model: nn.Module) -> float:
     return statistics.median(typical_steps(model).values() or [1.0])
 
 
-def code_rate(model: nn.Module, bits: int, steps: int) -> float:
-    """For the weight whose steps are the median. Only close calls and steady gradients then change a code."""
-    drift = _CODE_DRIFT * _FOR_EACH_BIT_LESS ** (4 - min(max(bits, 2), 4))
-    return _rounded(drift * median_step(model) / steps**0.5)
+def code_rate(model: nn.Module, steps: int, batch: int) -> float:
+    """For the weight whose steps are the median.
+
+    Nearly every weight has a steady gradient, but would only oscillate at the edge of its bin. So a longer run goes no
+    further, and codes change only where the gradient is large beside its noise, which falls with the batch's root.
+    """
+    return _rounded(median_step(model) * min(_CODE_DRIFT / steps**0.5, _CODE_TRAVEL / batch**0.5 / steps))

@@ -92,10 +92,6 @@ def check_batch(batch: int, crops: int, passes: int) -> None:
         )
 
 
-def _widths(quant: QuantOptions) -> list[int]:
-    return [round(bits) for bits in (quant.bits, quant.wbits, quant.abits) if bits]
-
-
 def _choose(
     job: Job, model: nn.Module, images: ImageSet, scored: int, labels: Labels | None, device: torch.device
 ) -> dict[str, Any]:
@@ -107,7 +103,7 @@ def _choose(
     schedule = Schedule(job.schedule, 1.0, epoch_steps(len(images), batch), job.run.seed)
     if job.run.start_epoch and job.run.start_epoch * schedule.epoch_steps >= schedule.steps:
         raise LowvitError(f"--start-epoch {job.run.start_epoch} leaves nothing to train. Raise --epochs.")
-    widths = _widths(job.quant)
+    widths = [round(bits) for bits in (job.quant.bits, job.quant.wbits, job.quant.abits) if bits]
     random_weights = not (job.model.pretrained or job.model.finetune)
     lr = rates.learning_rate(model, min(widths, default=None), random_weights or job.model.classifier_only)
     chosen: dict[str, Any] = {"num_crops": crops, "batch_size": batch, "lr": lr}
@@ -133,7 +129,8 @@ def _relative_rates(
     views = centre_views(images.sample(_MEASURED, job.run.seed), card_of(model).preprocessing, job.data, device)[0]
     chosen = {"float_lr": rates.float_rate(model.to(device), reference.to(device), in_chunks(views.flip(-1)), steps)}
     if quantized_weights(model):
-        chosen["lr"] = rates.code_rate(model, _widths(job.quant)[0], steps)
+        resolved = job.resolved()  # its rate is the higher one for a narrow model, which can afford new codes
+        chosen["lr"] = max(rates.code_rate(model, steps, resolved.batch_size), resolved.lr)
     return chosen
 
 

@@ -189,11 +189,18 @@ def test_the_divergence_decides_among_few_images_and_the_count_among_many():
     assert steadied(Drop(3, 0.05), divergences).size == pytest.approx(2.98, abs=0.01)
 
 
-@pytest.mark.parametrize(("classes", "least", "most"), [(2, 0.95, 1.1), (10, 1, 1.4)])
-def test_the_divergence_foretells_a_calibrated_classifiers_drop_and_errs_high_among_many_classes(classes, least, most):
+@pytest.mark.parametrize("classes", [2, 10])
+def test_the_divergence_foretells_a_calibrated_classifiers_drop_and_errs_high_among_many_classes(classes):
+    """For small noise of variance s², the divergence is s²/2 (1 - sum(p²)). A tie of the two likeliest classes, whose
+    density is d, loses s²/2 d (p1 + p2). So the rule is exact for two, and a third adds only to the divergence."""
     generator = torch.Generator().manual_seed(0)
     logits = 4 * torch.randn(200_000, classes, generator=generator)
     noisy = logits + 0.4 * torch.randn(logits.shape, generator=generator)
     chances = logits.softmax(1)
     lost = 100 * (chances.amax(1) - chances.gather(1, noisy.argmax(1, keepdim=True))[:, 0]).mean().item()
-    assert least < steadied(None, Classes().divergence({"logits": noisy}, {"logits": logits})).size / lost < most
+    top, width = chances.topk(2).values, 0.2
+    at_ties = ((top[:, 0] / top[:, 1]).log() < width) * top.sum(1) / width
+    excess = (1 - chances.square().sum(1)).mean().item() / (at_ties.mean().item())
+    foretold = steadied(None, Classes().divergence({"logits": noisy}, {"logits": logits})).size
+    assert foretold / lost == pytest.approx(excess, rel=0.1)
+    assert foretold == pytest.approx(lost, rel=0.05) if classes == 2 else excess > 1.2

@@ -1,25 +1,34 @@
 """What each option of ``lowvit train`` does to a run, by the value that it should give."""
 
 import copy
+import functools
 import math
+import statistics
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import same, weights
+import yaml
+from helpers import cli, images, quantized, same, tiny, weights
+from PIL import Image
 from torch.nn import functional as F
 
 import lowvit
 from lowvit.calibration import pipeline
-from lowvit.data.crops import Cropper
+from lowvit.data.crops import CropOptions, Cropper
+from lowvit.data.sources.folders import scan
 from lowvit.models.card import Normalize
 from lowvit.quant.convert import plan_of
+from lowvit.quant.entropy import block_weights, mean_bits
 from lowvit.quant.float_basis import rotated
+from lowvit.quant.layers import quantized_weights
 from lowvit.quant.oscillation import Oscillation
-from lowvit.stepping import constraints
+from lowvit.stepping import constraints, rates
+from lowvit.stepping.averaging import Average
 from lowvit.stepping.stepper import Stepper
 from lowvit.training import new_run
+from lowvit.training.metrics import read_metrics
 
 W4 = "--wbits 4 --abits 4"
 QUICK = f"{W4} --calib ranges"
@@ -128,7 +137,7 @@ def test_the_regulariser_and_freezing_start_when_they_are_told(watch, spy, monke
 
 
 def test_a_heavy_excess_of_bitops_lowers_every_width(watch):
-    run = watch(QUICK, "--learn-widths layer --bitops-budget 0.002 --bitops-scaler 1e15")
+    run = watch(QUICK, "--learn-widths layer --bitops-budget 0.002 --bitops-scaler 1e15 --lr 1e-4")
     moves = torch.cat([tensor for key, tensor in run.moved.items() if key.endswith(".width")])
     torch.testing.assert_close(moves, torch.full_like(moves, -0.02))
 
@@ -182,3 +191,102 @@ def test_exact_gradients_reach_the_compiler_and_need_it(train, monkeypatch):
     assert asked == [False, True]
     with pytest.raises(lowvit.LowvitError, match="does nothing with --no-compile"):
         train(QUICK, "--no-compile --exact-gradients", out="eager")
+
+
+def chosen(run):
+    return yaml.safe_load((run / "config.yaml").read_text())
+
+
+def test_with_a_float_rate_each_tensor_moves_in_its_own_units(watch):
+    run = watch(QUICK, "--lr 1e-3 --float-lr 0.01 --step-lr 0.1 --opt-eps 1e-15 --weight-decay 0")
+    start, eased = run.start.state_dict(), 0.1
+    for key, share in ("norm.weight", 0.01), ("blocks.0.mlp.fc1.bias", 0.01), ("pos_embed", 0.005):
+        size = start[key].square().mean().sqrt().item()
+        assert run.moved[key].abs().max().item() == pytest.approx(eased * share * size, rel=0.01)
+    assert run.moved[STEP].abs().item() == pytest.approx(eased * 0.1)
+    steps = {name: q.step().median().item() for name, (_, q) in quantized_weights(run.start).items()}
+    for name in "blocks.0.mlp.fc1", "blocks.1.mlp.fc2", "head":
+        gain, weight = run.moved[f"{name}.weight_quantizer.log_gain"], start[f"{name}.weight"]
+        assert gain.abs().max().item() == pytest.approx(eased * 0.01)
+        own = run.moved[f"{name}.weight"] - weight * gain.expm1()[:, None]
+        expected = eased * 1e-3 * steps[name] / statistics.median(steps.values())
+        assert own.abs().max().item() == pytest.approx(expected, rel=0.02)
+
+
+def test_the_float_rate_follows_the_error_and_is_only_for_copying_float(train, labels):
+    poor, good = (chosen(train(f"--wbits {n} --abits {n} --calib ranges", out=f"w{n}"))["float_lr"] for n in (2, 8))
+    assert poor > 20 * good > 0
+    for number, words in enumerate([["--lr 1e-4"], ["--labels", labels], ["--task-loss-weight 0.5"], ["--epochs 0"]]):
+        assert chosen(train(QUICK, *words, out=str(number)))["float_lr"] is None
+
+
+def test_a_longer_run_takes_its_weights_no_further():
+    model = quantized()
+    travels = [steps * rates.code_rate(model, steps, 32) / rates.median_step(model) for steps in (500, 50_000)]
+    assert travels == pytest.approx([2.5, 2.5], rel=0.05)
+
+
+def test_a_model_that_copies_float_sees_no_enlarged_crops(tmp_path):
+    Image.new("RGB", (400, 300)).save(tmp_path / "photo.png")
+    areas = [CropOptions().for_images(scan(tmp_path), (n, n), keeps_detail=True).min_area for n in (112, 240, 384)]
+    assert areas == pytest.approx([0.25, 0.48, 1])
+    assert CropOptions().for_images(scan(tmp_path), (240, 240)).min_area == 0.08
+
+
+def test_a_model_that_copies_float_has_no_dropout_unless_asked(watch):
+    assert not watch(QUICK).start.training
+    assert watch(QUICK, "--drop-path 0.1").start.training and watch().start.training
+
+
+def test_coded_weights_learn_gains_and_keep_their_size(train, data, tmp_path):
+    lowvit.save(tiny(classes=(), embed_dim=32), encoder := tmp_path / "encoder")
+    cli("quantize --bits 2.5", encoder, "--data", data, "--out", start := tmp_path / "start")
+    sizes = {}
+    for name, run in {
+        "start": start,
+        "default": train("--epochs 8", model=start, out="default"),
+        "shaken": train("--epochs 8 --lr 0.03", model=start, out="shaken"),
+    }.items():
+        sizes[name] = mean_bits(block_weights(lowvit.load(run / "last.safetensors")).values())
+    assert list(sizes.values()) == pytest.approx([sizes["start"]] * 3, abs=0.15)
+    assert weights(tmp_path / "default/last.safetensors")["blocks.0.mlp.fc1.weight_quantizer.log_gain"].all()
+    cli("export", tmp_path / "default/last.safetensors", "--out", packed := tmp_path / "packed.safetensors")
+    found, expected = (lowvit.load(model)(images()) for model in (packed, tmp_path / "default/last.safetensors"))
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_run_ends_as_the_average_of_its_steps(train, monkeypatch):
+    real, seen = Average.update, []
+
+    def update(average, done, is_last):
+        seen.append(average.trained.head.weight.detach().clone())
+        real(average, done, is_last)
+
+    monkeypatch.setattr(Average, "update", update)
+    run = train("--model-ema --model-ema-decay 0.75 --lr 0.01")
+    expected = functools.reduce(lambda average, weight: average.lerp(weight, 0.25), seen)
+    torch.testing.assert_close(weights(run / "last.safetensors")["head.weight"], expected)
+
+
+def test_mixup_blends_the_labels_as_it_does_the_crops_until_it_is_turned_off(watch):
+    plain, mixed = (watch("--epochs 2", words).batches for words in ("", "--mixup 8 --mixup-off-epoch 1"))
+    (before, after), marks = (plain[0], mixed[0]), F.one_hot(plain[0].labels, 3).float()
+    share = (after.labels * marks).sum(1).min()
+    assert 0.1 < share < 0.9
+    torch.testing.assert_close(after.labels, marks.flip(0).lerp(marks, share))
+    assert (after.images - before.images.flip(0).float().lerp(before.images.float(), share)).abs().max() < 0.51
+    assert [a.images.equal(b.images) for a, b in zip(plain, mixed, strict=True)] == [False] * 6 + [True] * 6
+
+
+def test_an_averaged_and_mixed_run_resumes_exactly(train, monkeypatch):
+    options, real = "--bits 3 --epochs 2 --model-ema --mixup 0.5 --cutmix 1 --resume auto", Stepper.__call__
+    whole = train(options, out="whole")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Stepper, "__call__", lambda self, step, batch: 1 / (step - 8) and real(self, step, batch))
+        train(options)
+    assert same(weights(train(options) / "last.safetensors"), weights(whole / "last.safetensors"))
+
+
+def test_validation_comes_at_its_interval_and_at_the_end(train):
+    rows = read_metrics(train("--epochs 5 --val-interval 2"))
+    assert [row["step"] for row in rows if row["kind"] == "validation"] == [0, 12, 24, 30]

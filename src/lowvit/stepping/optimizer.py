@@ -79,10 +79,9 @@ def typical_steps(model: nn.Module) -> dict[Tensor, float]:
 @torch.no_grad()
 def _relative_rates(model: nn.Module, lr: float, float_lr: float) -> dict[Tensor, float]:
     """Adam moves every entry by about the rate, though one model's tensors differ in size a hundredfold."""
-    rates: dict[Tensor, float] = {
-        p: float_lr * p.square().mean().sqrt().item() * (1 if p.ndim == 1 else _MATRIX_SHARE)
-        for p in model.parameters()
-    }
+    sizes: dict[Tensor, float] = {p: p.square().mean().sqrt().item() for p in model.parameters()}
+    usual = statistics.median(filter(None, sizes.values()))  # for a tensor of zeros
+    rates = {p: float_lr * (size or usual) * (1 if p.ndim == 1 else _MATRIX_SHARE) for p, size in sizes.items()}
     steps = typical_steps(model)
     return rates | {weight: lr * step / statistics.median(steps.values()) for weight, step in steps.items()}
 

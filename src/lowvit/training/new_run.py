@@ -129,8 +129,9 @@ def _relative_rates(
     views = centre_views(images.sample(_MEASURED, job.run.seed), card_of(model).preprocessing, job.data, device)[0]
     chosen = {"float_lr": rates.float_rate(model.to(device), reference.to(device), in_chunks(views.flip(-1)), steps)}
     if quantized_weights(model):
-        resolved = job.resolved()  # its rate is the higher one for a narrow model, which can afford new codes
-        chosen["lr"] = max(rates.code_rate(model, steps, resolved.batch_size), resolved.lr)
+        # The plain rate is the higher one in a narrow model, which gains from new codes unless they were placed.
+        batch, plain = job.resolved().batch_size, 0 if job.quant.bits else job.resolved().lr
+        chosen["lr"] = max(rates.code_rate(model, steps, batch), plain)
     return chosen
 
 

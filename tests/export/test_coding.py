@@ -18,7 +18,7 @@ from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.export import coding
 from lowvit.export.c.sources.model import pointer
 from lowvit.export.sizes import file_bytes
-from lowvit.quant.entropy import BitCount
+from lowvit.quant.entropy import BitCount, as_codes
 from lowvit.quant.layers import quantized_weights
 
 
@@ -69,10 +69,10 @@ def test_an_onnx_file_holds_a_large_weight_at_any_width(bits, tmp_path):
 def test_only_floats_that_are_whole_steps_become_codes():
     rng = np.random.default_rng(0)
     values = (rng.integers(-100, 100, (64, 64)) * 2.0 ** rng.integers(-9, 3, (64, 1))).astype(np.float32)
-    codes, steps = coding.as_codes(values)
+    codes, steps = as_codes(values)
     np.testing.assert_array_equal(codes * steps[:, None], values)
     values[3, 3] += 1e-3
-    assert coding.as_codes(values) is None
+    assert as_codes(values) is None
 
 
 def test_a_c_model_is_as_small_as_a_packed_one_and_takes_less_memory_than_int8(model, tmp_path):

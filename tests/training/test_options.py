@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import lowvit
 from lowvit.calibration import pipeline
+from lowvit.checkpoint.container import ModelFile
 from lowvit.data.crops import CropOptions, Cropper
 from lowvit.data.sources.folders import scan
 from lowvit.models.card import Normalize
@@ -239,7 +240,7 @@ def test_a_model_that_copies_float_has_no_dropout_unless_asked(watch):
 
 
 def test_coded_weights_learn_gains_and_keep_their_size(train, data, tmp_path):
-    lowvit.save(tiny(classes=(), embed_dim=32), encoder := tmp_path / "encoder")
+    lowvit.save(tiny(classes=(), embed_dim=64, patch_size=2, depth=1), encoder := tmp_path / "encoder")
     cli("quantize --bits 2.5", encoder, "--data", data, "--out", start := tmp_path / "start")
     sizes = {}
     for name, run in {
@@ -251,6 +252,7 @@ def test_coded_weights_learn_gains_and_keep_their_size(train, data, tmp_path):
     assert list(sizes.values()) == pytest.approx([sizes["start"]] * 3, abs=0.15)
     assert weights(tmp_path / "default/last.safetensors")["blocks.0.mlp.fc1.weight_quantizer.log_gain"].all()
     cli("export", tmp_path / "default/last.safetensors", "--out", packed := tmp_path / "packed.safetensors")
+    assert "pos_embed.step" in ModelFile.read(packed).tensors  # it is still coded
     found, expected = (lowvit.load(model)(images()) for model in (packed, tmp_path / "default/last.safetensors"))
     torch.testing.assert_close(found, expected)
 

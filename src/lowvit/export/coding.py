@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowvit.quant.entropy import LEAST_CODED, SYMBOLS, TABLES
+from lowvit.quant.entropy import SYMBOLS, TABLES
 
 _PRECISION, _WORD = 15, 16  # bits of a frequency, and of what a lane reads at a time
 _MOST_LANES, _SYMBOLS_A_LANE = 4096, 2048
@@ -97,16 +97,3 @@ def decode(stored_tables: np.ndarray, stream: np.ndarray, tables: np.ndarray) ->
     if at != len(stream) or (states != 2**_WORD).any():
         raise ValueError("its codes do not end where they should")
     return (symbols ^ _ZERO).view(np.int8)
-
-
-def as_codes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Floats as int8 rows and a power of two for each, if they are just that, as embeddings are after ``--bits``."""
-    if values.size < LEAST_CODED or values.dtype != np.float32 or not np.isfinite(values).all():
-        return None
-    rows = values.reshape(-1, values.shape[-1]).astype(np.float64)
-    steps = 2 ** np.ceil(np.log2(np.maximum(np.abs(rows).max(1, keepdims=True) / (_ZERO - 1), 2.0**-100)))
-    if not np.array_equal(codes := (rows / steps).astype(np.int8), rows / steps):
-        return None
-    used = np.bitwise_or.reduce(codes, 1, keepdims=True)
-    common = np.maximum(used & -used, 1)
-    return codes // common, (steps * common).astype(np.float32)[:, 0]

@@ -14,7 +14,7 @@ from lowvit.export import coding
 from lowvit.models.build import load_weights
 from lowvit.models.card import Card
 from lowvit.ops.cpu.weight import drop_floats
-from lowvit.quant.entropy import is_coded, tables_for
+from lowvit.quant.entropy import as_codes, is_coded, tables_for
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.quantizer import Quantizer, WeightQuantizer, quantizers
 
@@ -90,7 +90,7 @@ def _decoded(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
 def write_packed(path: Path, model: nn.Module, card: Card | None) -> None:
     tensors, coded = _float_tensors(model), {}
     for key, tensor in list(tensors.items()) if is_coded(model) else ():
-        if isinstance(tensor, nn.Parameter) and (found := coding.as_codes(tensor.detach().cpu().numpy())):
+        if isinstance(tensor, nn.Parameter) and (found := as_codes(tensor.detach().cpu().numpy())):
             coded[key], tensors[f"{key}.step"] = map(torch.from_numpy, found)
             del tensors[key]
     for name, quantizer in quantizers(model).items():

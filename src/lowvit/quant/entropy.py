@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -58,3 +59,23 @@ def mean_bits(layers: Iterable[Weighted]) -> float:
 
 def is_coded(model: nn.Module) -> bool:
     return any(quantizer.spec.coded for _, quantizer in quantized_weights(model).values())
+
+
+def as_codes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Floats as int8 rows and a power of two for each, if they are just that, as embeddings are after ``--bits``."""
+    if values.size < LEAST_CODED or values.dtype != np.float32 or not np.isfinite(values).all():
+        return None
+    rows = values.reshape(-1, values.shape[-1]).astype(np.float64)
+    steps = 2 ** np.ceil(np.log2(np.maximum(np.abs(rows).max(1, keepdims=True) / 127, 2.0**-100)))
+    if not np.array_equal(codes := (rows / steps).astype(np.int8), rows / steps):
+        return None
+    used = np.bitwise_or.reduce(codes, 1, keepdims=True)
+    common = np.maximum(used & -used, 1)
+    return codes // common, (steps * common).astype(np.float32)[:, 0]
+
+
+def coded_embeddings(model: nn.Module) -> set[Tensor]:
+    """The float parameters of a quantized model that files hold as codes, for as long as they are not changed."""
+    weights = {layer.weight for layer, _ in quantized_weights(model).values()}
+    floats = (p for p in model.parameters() if weights and p not in weights and p.ndim > 1 and p.any())
+    return {p for p in floats if as_codes(p.detach().float().cpu().numpy())}

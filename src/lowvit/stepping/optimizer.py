@@ -11,6 +11,7 @@ from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError, check_range, first_line, suggestion
+from lowvit.quant.entropy import coded_embeddings
 from lowvit.quant.layers import quantized_layers, quantized_weights
 from lowvit.quant.quantizer import WeightQuantizer, quantizers
 
@@ -114,8 +115,9 @@ def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]
             if is_fixed and parameter is not quantizer.width:
                 parameter.requires_grad_(False)
     groups: dict[object, dict[str, Any]] = {}
+    kept = coded_embeddings(model)  # which would grow the file
     for parameter, setting in settings.items():
-        if parameter.requires_grad:
+        if parameter.requires_grad and parameter not in kept:
             # Relative rates come back from the checkpoint, so their groups must not depend on today's values.
             key = parameter if options.float_lr else repr(setting)
             groups.setdefault(key, setting | {"params": []})["params"].append(parameter)

@@ -9,7 +9,8 @@ from torch import Tensor
 from lowvit import seals
 from lowvit.export.c.coded import CodedParts
 from lowvit.export.c.steps import refused
-from lowvit.export.coding import as_codes, narrowest_width
+from lowvit.export.coding import narrowest_width
+from lowvit.quant.entropy import as_codes
 
 PANEL, GROUP, RUN, CACHE_LINE = 16, 4, 32, 64  # as in steps.h
 _START = b"lowvit weights\n\0" + seals.BLANK.encode().ljust(32, b"\0")  # of the header in steps.h

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from lowvit.export.coding import as_codes
 from lowvit.export.onnx.builder import Builder
+from lowvit.quant.entropy import as_codes
 
 _LEAST_VALUES = 4096
 

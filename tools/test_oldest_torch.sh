@@ -10,5 +10,5 @@ venv=${OLDEST_VENV:-.venv-oldest}
 "$venv/bin/pip" install -q "torch==$oldest" -e ".[test]"
 "$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
 
-[ $# -gt 0 ] || set -- tests/quant tests/calibration tests/devices tests/training/test_{resume,ranks,stops}.py
+[ $# -gt 0 ] || set -- tests/ops tests/quant tests/calibration tests/devices tests/training/test_{resume,ranks,stops}.py
 "$venv/bin/python" -m pytest -n 2 "$@"

@@ -2,8 +2,8 @@
 
 python benchmarks/accuracy.py --out RUNS --small-vit MODEL --fashion DIR --cifar DIR [ROW...]
 
-A ROW is a pattern such as 'small-w2*'. Rows named search-* and ablate-* train on one slice of the training images
-and score on another. They never open the validation folder.
+A ROW is a pattern such as 'gradients-*'. Rows named oscillation-* train on one slice of the training images and score
+on another. They never open the validation folder.
 """
 
 import argparse
@@ -17,74 +17,26 @@ from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-# Images to train on and to score, cut from each training folder.
-SLICES = {"fashion": (12800, 6000), "cifar": (1600, 1000)}
-SMALL = "--model {small_vit} --data {fashion} --epochs 1"
-SMALL_SLICE = "--model {small_vit} --data {out}/fashion-slice --epochs 1"
-DINO = "--model {out}/dinov2-float-0/last.safetensors --data {cifar} --epochs 2"
-DINO_SLICE = "--model {out}/dinov2-float-0/last.safetensors --data {out}/cifar-slice --epochs 1"
-W2A2, W4A4 = "--wbits 2 --abits 2", "--wbits 4 --abits 4"
-# The tasks on which lowvit meets Brevitas: the flags for all the data and for a slice, the width, the number of seeds,
-# and the learning rates that each tries.
-CONTESTS = {
-    "small-w4a4": (SMALL, SMALL_SLICE, 4, 3, {"lowvit": "5e-5 1.5e-4 4.5e-4", "brevitas": "5e-5 1.5e-4 4.5e-4"}),
-    "small-w2a2": (
-        SMALL,
-        SMALL_SLICE,
-        2,
-        3,
-        {"lowvit": "2e-4 6e-4 1.8e-3 5.4e-3", "brevitas": "2e-4 6e-4 1.8e-3 5.4e-3"},
-    ),
-    "dinov2-w4a4": (DINO, DINO_SLICE, 4, 1, {"lowvit": "1e-6 3e-6 1e-5 3e-5", "brevitas": "3e-6 1e-5 3e-5 1e-4"}),
-}
-TRAINING_ABLATIONS = {
-    "base": "",
-    "no-features": "--feature-weight 0",
-    "one-rate": "--step-lr 6e-4 --lr 6e-4",
-    "step-rate-high": "--step-lr 0.015",
-    "reg": "--reg",
-    "reg-strong": "--reg --reg-weight 1",
-    "freeze": "--freeze-above 0.02",
-    "l1-scaling": "--scale-step-grads",
-    "stepped-down": "--model {out}/search-small-w4a4-lowvit-1.5e-4-0",
-}
-CALIBRATION_ABLATIONS = {
-    "default": "",
-    "ranges": "--calib ranges",
-    "thorough": "--calib thorough",
-    "no-rotate": "--no-rotate",
-    "plain-softmax": "--softmax plain",
-    "gelu-offsets": "--offsets gelu",
-    "token-steps": "--input-steps token",
-    "tensor-steps": "--weight-steps tensor --attention-steps tensor",
-}
-# Each row's flags, and its number of seeds. A row with --bits runs Brevitas. Of a repeated flag, the last counts.
+TRAINED, SCORED = 19200, 3000  # images in the slices
+SMALL = "--model {small_vit} --data {fashion} --wbits 2 --abits 2 --compile"
+DINO = "--model {out}/dinov2-float-0/last.safetensors --data {cifar} --wbits 4 --abits 4 --compile --epochs 2"
+# Each row's flags, and its number of seeds. Of a repeated flag, the last counts.
 ROWS = {
     "dinov2-float": ("--model facebook/dinov2-small --img-size 56 --data {cifar} --epochs 2", 1),
-    "small-w3a3": (f"{SMALL} --wbits 3 --abits 3", 1),
-    "small-learned": (f"{SMALL} --wbits 3 --abits 3 --learn-widths layer", 1),
+    "small-w2a2": (f"{SMALL} --epochs 10", 1),
 }
-for task, (whole, part, bits, seeds, rates) in CONTESTS.items():
-    for tool, widths in ("lowvit", f"--wbits {bits} --abits {bits}"), ("brevitas", f"--bits {bits}"):
-        ROWS |= {f"search-{task}-{tool}-{lr}": (f"{part} {widths} --lr {lr}", 1) for lr in rates[tool].split()}
-        ROWS[f"{task}-{tool}"] = f"{whole} {widths}", seeds
-for name, flags in {"rounded": "--compile", "exact": "--compile --exact-gradients"}.items():
-    ROWS[f"gradients-small-{name}"] = f"{SMALL} {W2A2} {flags}", 3
-    ROWS[f"gradients-dinov2-{name}"] = f"{DINO} {W4A4} {flags}", 2
-ROWS |= {
-    f"ablate-train-{name}": (f"{SMALL_SLICE} {W2A2} --lr 5.8e-4 {flags}", 1)
-    for name, flags in TRAINING_ABLATIONS.items()
-}
-ROWS |= {
-    f"ablate-calib-{name}": (f"{SMALL_SLICE} {W2A2} --epochs 0 {flags}", 1)
-    for name, flags in CALIBRATION_ABLATIONS.items()
-}
+for name, flags in {"rounded": "", "exact": "--exact-gradients"}.items():
+    ROWS[f"gradients-small-{name}"] = f"{SMALL} --epochs 1 --lr 1.3e-3 {flags}", 3
+    ROWS[f"gradients-dinov2-{name}"] = f"{DINO} --lr 3.9e-6 {flags}", 2
+for name, flags in {"none": "", "reg": "--reg", "freeze": "--freeze-above 0.02"}.items():
+    ROWS[f"oscillation-{name}"] = f"{SMALL} --data {{out}}/slice --epochs 4 {flags}", 1
 
 
-def cut_slice(source, target, counts):
+def cut_slice(source, target):
     paths = sorted((source.resolve() / "train").glob("*/*"))
-    for index, path in enumerate(random.Random(0).sample(paths, sum(counts))):
-        link = target / ("train" if index < counts[0] else "val") / path.parent.name / path.name
+    random.Random(0).shuffle(paths)
+    for index, path in enumerate(paths[: TRAINED + SCORED]):
+        link = target / ("train" if index < TRAINED else "val") / path.parent.name / path.name
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path)
 
@@ -94,9 +46,6 @@ def flags_of(name, args):
     for option in f" {ROWS[name][0]}".split(" --")[1:]:
         flag, *values = option.split()
         flags[flag] = [value.format(**vars(args)) for value in values]
-    if "bits" in flags and "lr" not in flags:  # Brevitas has no default, so it takes the best rate of its search
-        searched = {row: result(row, 0, args)[2] for row in ROWS if row.startswith(f"search-{name}-")}
-        flags["lr"] = flags_of(max(searched, key=searched.get), args)["lr"]
     return flags
 
 
@@ -105,18 +54,15 @@ def result(name, seed, args):
     summary, metrics = out / "summary.json", out / "metrics.jsonl"
     if not summary.exists() or (found := json.loads(summary.read_text()))["step"] < found["steps"]:
         flags = flags_of(name, args) | {"seed": [str(seed)], "out": [out]}
-        rival, ours = [Path(__file__).with_name("train_brevitas.py")], ["-m", "lowvit", "train", "--resume", "auto"]
-        if "fashion-slice" in ROWS[name][0] and "wbits" in flags:
-            flags["compile"] = []  # these short runs share their kernels
         words = [word for flag, values in flags.items() for word in (f"--{flag}", *values)]
         threads = {"OMP_NUM_THREADS": str(max(os.cpu_count() // args.jobs, 1))}
-        command = [sys.executable, *(rival if "bits" in flags else ours), *words]
+        command = [sys.executable, "-m", "lowvit", "train", "--resume", "auto", *words]
         subprocess.run(command, check=True, stdout=sys.stderr, env=threads | dict(os.environ))
     found = json.loads(summary.read_text())
     rows = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
     oscillating = [None, *(100 * row["oscillating"] for row in rows if "oscillating" in row)][-1]
     top1 = [found["scores"].get(key, {}).get("top1") for key in ("reference", "start", "last")]
-    return *top1, found["scores"]["last"]["loss"], oscillating, found["seconds"]
+    return *top1, found["scores"]["last"].get("kl"), oscillating, found["seconds"]
 
 
 def cell(values, digits):
@@ -135,13 +81,11 @@ def main():
     parser.add_argument("--seeds", type=int, default=3, help="at most this many for a row")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side, sharing the cores")
     args = parser.parse_args()
-    for name, counts in SLICES.items():
-        if vars(args)[name] and not (args.out / f"{name}-slice").exists():
-            cut_slice(vars(args)[name], args.out / f"{name}-slice", counts)
+    if args.fashion and not (args.out / "slice").exists():
+        cut_slice(args.fashion, args.out / "slice")
     names = [name for name in ROWS if any(fnmatchcase(name, pattern) for pattern in args.rows)]
-    print("| Row | Seeds | Float | Calibrated | Last | Loss | Oscillating (%) | Training (s) |\n" + "|---" * 8 + "|")
-    # Later stages start from the float model, or use what the searches found.
-    stages = [[n for n in names if n == "dinov2-float"], [n for n in names if n.startswith("search-")], names]
+    print("| Row | Seeds | Float | Calibrated | Last | KL | Oscillating (%) | Training (s) |\n" + "|---" * 8 + "|")
+    stages = [[n for n in names if n == "dinov2-float"], names]  # other rows start from that one
     with ThreadPoolExecutor(args.jobs) as pool:
         for stage in stages:
             runs = {

@@ -74,9 +74,10 @@ def test_bad_arguments_are_explained(data, call, message):
         call(data)
 
 
-def test_groups_have_the_commands_rates(quantized_run):
-    used = yaml.safe_load((quantized_run / "config.yaml").read_text())
-    groups = lowvit.param_groups(lowvit.load(quantized_run), summary(quantized_run)["steps"])
+def test_groups_have_the_commands_rates(train, model_file):
+    run = train("--wbits 3 --abits 3 --teacher", model_file)
+    used = yaml.safe_load((run / "config.yaml").read_text())
+    groups = lowvit.param_groups(lowvit.load(run), summary(run)["steps"])
     rates = [(group["lr"], group["weight_decay"]) for group in groups]
     expected = [(used["lr"], 0), (used["lr"], 1e-4), (used["step_lr"], 0)]
     assert np.array(sorted(rates)) == pytest.approx(np.array(sorted(expected)), rel=0.1)

@@ -292,3 +292,23 @@ def test_an_averaged_and_mixed_run_resumes_exactly(train, monkeypatch):
 def test_validation_comes_at_its_interval_and_at_the_end(train):
     rows = read_metrics(train("--epochs 5 --val-interval 2"))
     assert [row["step"] for row in rows if row["kind"] == "validation"] == [0, 12, 24, 30]
+
+
+def test_a_wide_model_keeps_its_codes_unless_an_option_needs_them(train, monkeypatch):
+    def codes(model):
+        return {name: layer.weight_quantizer.codes(layer.weight) for name, layer in block_weights(model).items()}
+
+    start = train(W4, "--epochs 0", out="start")
+    assert chosen(train(model=start, out="narrow"))["fixed_codes"] is False
+    monkeypatch.setattr(new_run, "_NARROW", 8)
+    for number, (words, keeps) in enumerate(
+        [("", True), ("--reg", False), ("--no-fixed-codes", False), ("--fixed-codes --lr 0.01", True)]
+    ):
+        before, after = (
+            lowvit.load(run / "last.safetensors")
+            for run in (start, train(words, "--epochs 2", model=start, out=str(number)))
+        )
+        assert same(codes(before), codes(after)) == keeps
+        assert after.blocks[0].mlp.fc1.weight_quantizer.log_gain.all()
+    with pytest.raises(lowvit.LowvitError, match="Leave --fixed-codes out"):
+        train("--fixed-codes --reg", model=start)

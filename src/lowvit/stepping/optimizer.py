@@ -11,7 +11,7 @@ from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError, check_range, first_line, suggestion
-from lowvit.quant.entropy import coded_embeddings
+from lowvit.quant.entropy import block_weights, coded_embeddings
 from lowvit.quant.layers import quantized_layers, quantized_weights
 from lowvit.quant.quantizer import WeightQuantizer, quantizers
 
@@ -45,6 +45,9 @@ class OptimizerOptions:
     """Clip the norm of all gradients to this."""
     fixed_steps: bool = False
     """Keep steps and offsets as calibrated."""
+    fixed_codes: bool | None = None
+    """Keep the codes of the blocks' weights, whose rows then learn only gains. Default: where --float-lr is chosen,
+    with --bits, or in a wide model that calibration rounded to 3 bits or more."""
     scale_step_grads: bool = False
     """Apply VVTQ's module-dependent scaling to the gradients of steps."""
 
@@ -59,6 +62,10 @@ class OptimizerOptions:
             raise LowvitError(
                 f"The default learning rate is made for Adam and its kin. Give --lr with --opt {self.opt}."
             )
+
+    @property
+    def learns_gains(self) -> bool:
+        return bool(self.float_lr or self.fixed_codes)
 
 
 def _undecayed(model: Any, name: str, parameter: nn.Parameter) -> bool:
@@ -108,7 +115,7 @@ def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]
     for quantizer in quantizers(model).values():
         gain_rate = options.float_lr if isinstance(quantizer, WeightQuantizer) else None
         # Coded weights' steps set their size, unless the weights move with them.
-        is_fixed = options.fixed_steps or (quantizer.spec.coded and not gain_rate)
+        is_fixed = options.fixed_steps or (quantizer.spec.coded and not options.learns_gains)
         for parameter in quantizer.parameters():
             rate = _WIDTH_RATE if parameter is quantizer.width else gain_rate or options.step_lr or options.lr
             settings[parameter] = {"lr_scale": rate / options.lr, "weight_decay": 0.0}
@@ -116,6 +123,7 @@ def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]
                 parameter.requires_grad_(False)
     groups: dict[object, dict[str, Any]] = {}
     kept = coded_embeddings(model)  # which would grow the file
+    kept |= {layer.weight for layer in block_weights(model).values() if options.fixed_codes}
     for parameter, setting in settings.items():
         if parameter.requires_grad and parameter not in kept:
             # Relative rates come back from the checkpoint, so their groups must not depend on today's values.

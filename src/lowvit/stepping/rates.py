@@ -21,6 +21,10 @@ def _rounded(rate: float) -> float:
     return float(f"{rate:.2g}")
 
 
+def width(model: nn.Module) -> float:
+    return statistics.median(m.in_features for m in model.modules() if isinstance(m, nn.Linear))
+
+
 @torch.no_grad()
 def learning_rate(model: nn.Module, bits: int | None, random_weights: bool) -> float:
     """One rate for all tensors. Adam moves each weight by about the rate, so it follows the size of the weights."""
@@ -28,8 +32,7 @@ def learning_rate(model: nn.Module, bits: int | None, random_weights: bool) -> f
         return 1e-3
     size = statistics.median(m.weight.std().item() for m in model.modules() if isinstance(m, nn.Linear))
     # Those moves add up over a layer's inputs, so the rate that suits a narrow model wrecks a wide one.
-    width = statistics.median(m.in_features for m in model.modules() if isinstance(m, nn.Linear))
-    return _rounded(size * (1e-3 if bits is None else 4e-3 * 3 ** (4 - max(bits, 2)) * min(96 / width, 1) ** 2))
+    return _rounded(size * (1e-3 if bits is None else 4e-3 * 3 ** (4 - max(bits, 2)) * min(96 / width(model), 1) ** 2))
 
 
 def step_rate(steps: int) -> float:
@@ -54,6 +57,6 @@ def code_rate(model: nn.Module, steps: int, batch: int) -> float:
     """For the weight whose steps are the median.
 
     Nearly every weight has a steady gradient, but would only oscillate at the edge of its bin. So a longer run goes no
-    further, and codes change only where the gradient is large beside its noise, which falls with the batch's root.
+    further. Adam moves by the gradient over its noise, which falls with the batch's root.
     """
     return _rounded(median_step(model) * min(_CODE_DRIFT / steps**0.5, _CODE_TRAVEL / batch**0.5 / steps))

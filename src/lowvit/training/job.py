@@ -34,7 +34,7 @@ _MIXES = ("mixup", "cutmix", "cutmix_minmax")
 _NEEDS = {
     "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads": ("wbits", "abits"),
     "float_lr feature_weight": ("wbits", "abits"),
-    "reg freeze_above exact_gradients": ("wbits", "bits"),
+    "reg freeze_above fixed_codes exact_gradients": ("wbits", "bits"),
     "reg_weight": ("reg",),
     "trust_code": ("teacher",),
     "freeze_from": ("freeze_above",),
@@ -146,6 +146,8 @@ class Job:
             raise LowvitError("Snapshots are kept after a validation. Make --keep-every a multiple of --val-interval.")
         if self.model.act_layer and self.quant.active and not self.teaching.given:
             raise LowvitError("--act-layer changes the float model, so it cannot teach. Add --teacher MODEL.")
+        if self.optimizer.fixed_codes and self.steers_codes:
+            raise LowvitError("--reg, --freeze-above and --learn-widths act on codes. Leave --fixed-codes out.")
         if self.quant.learn_widths != "none" and not self.schedule.epochs:
             raise LowvitError("--learn-widths needs training. Raise --epochs, or choose widths with `lowvit analyze`.")
 
@@ -158,6 +160,10 @@ class Job:
     def copies_float(self) -> bool:
         """Whether a quantized model learns from its float self alone."""
         return self.quant.active and not (self.teaching.given or self.teaching.task_loss_weight)
+
+    @property
+    def steers_codes(self) -> bool:
+        return self.constraints.reg or self.constraints.freeze_above is not None or self.quant.learn_widths != "none"
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Job":

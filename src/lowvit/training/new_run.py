@@ -33,7 +33,6 @@ from lowvit.models.card import card_of, with_card
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import least_bitops
 from lowvit.quant.convert import plan_of
-from lowvit.quant.layers import quantized_weights
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.targets import misfits
 from lowvit.stepping import rates
@@ -58,6 +57,7 @@ from lowvit.training.state import RunState
 from lowvit.training.teachers import open_teachers
 
 _SAME_BITS = 0.05  # a calibration ends this near to what it was asked
+_NARROW = 192  # channels
 _MEASURED = 16  # images, whose error sets --float-lr
 
 
@@ -122,16 +122,19 @@ def _choose(
     return chosen
 
 
-def _relative_rates(
+def _for_copying(
     job: Job, model: nn.Module, reference: nn.Module, images: ImageSet, steps: int, device: torch.device
-) -> dict[str, float]:
-    """For a calibrated model that has only to come closer to its float self."""
+) -> dict[str, Any]:
+    """Defaults for a calibrated model that has only to come closer to its float self."""
     views = centre_views(images.sample(_MEASURED, job.run.seed), card_of(model).preprocessing, job.data, device)[0]
-    chosen = {"float_lr": rates.float_rate(model.to(device), reference.to(device), in_chunks(views.flip(-1)), steps)}
-    if quantized_weights(model):
-        # The plain rate is the higher one in a narrow model, which gains from new codes unless they were placed.
-        batch, plain = job.resolved().batch_size, 0 if job.quant.bits else job.resolved().lr
-        chosen["lr"] = max(rates.code_rate(model, steps, batch), plain)
+    chunks, quant, resolved = in_chunks(views.flip(-1)), job.quant, job.resolved()
+    chosen: dict[str, Any] = {"float_lr": rates.float_rate(model.to(device), reference.to(device), chunks, steps)}
+    if quant.bits or quant.wbits:
+        # Calibration's codes make up for each other. Only a narrow model, or a poor start, gains from new ones.
+        is_rounded = (quant.wbits or 0) > 2 and job.calibration.calib != "ranges"
+        is_delicate = bool(quant.bits) or (is_rounded and rates.width(model) > _NARROW)
+        chosen["fixed_codes"] = is_delicate and not job.steers_codes
+        chosen["lr"] = max(rates.code_rate(model, steps, resolved.batch_size), 0 if is_delicate else resolved.lr)
     return chosen
 
 
@@ -243,7 +246,7 @@ def create_run(
             given["bits"], chosen["bits"] = None, bits
         steps = Schedule(job.schedule, 1.0, epoch_steps(len(training), chosen["batch_size"]), job.run.seed).steps
         if steps and job.copies_float and given["lr"] is None and not job.model.classifier_only:
-            chosen |= _relative_rates(job, model, reference, learned, steps, device)
+            chosen |= _for_copying(job, model, reference, learned, steps, device)
         write_checkpoint(folder / FLOAT, reference, card_of(reference))
         run_folder.write_steps(folder, model)
     if job.quant.learn_widths != "none":

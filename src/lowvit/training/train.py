@@ -98,9 +98,10 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, state: RunState
     optimizer = build_optimizer(
         parameter_groups(model, job.optimizer, heads if state.new_classifier else []), job.optimizer
     )
-    constraints = Constraints(model, job.constraints, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
+    watched = replace(job.constraints, track_oscillation=False) if job.optimizer.fixed_codes else job.constraints
+    constraints = Constraints(model, watched, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
     settings: dict[str, Any] = {"scale_gradients": scaler, "clip": job.optimizer.clip_grad, "passes": passes}
-    settings["learns_gains"] = bool(job.optimizer.float_lr)
+    settings["learns_gains"] = job.optimizer.learns_gains
     stepper = Stepper(objective, optimizer, schedule, constraints, job.run.seed, average=average, **settings)
     if distributed.world_size() > 1:
         stepper.distribute(distributed.rank())

@@ -130,11 +130,9 @@ def test_uniform_widths_give_the_model_that_train_does(quantize, train, tmp_path
 
 def test_a_coded_run_trains_on_at_its_size(train):
     run = train("--bits 3 --epochs 0", out="start")
-    with pytest.raises(LowvitError, match=r"Give --bits (2\.9\d|3|3\.0\d) --abits 8"):
-        train(model=run)
-    before, after = lowvit.load(run), lowvit.load(train("--bits 3", model=run) / "last.safetensors")
+    before, after = lowvit.load(run), lowvit.load(train(model=run) / "last.safetensors")
     first, second = (each.blocks[0].mlp.fc1 for each in (before, after))
-    assert torch.equal(first.weight_quantizer.step(), second.weight_quantizer.step())
+    assert torch.equal(*(layer.weight_quantizer.codes(layer.weight) for layer in (first, second)))
     assert not torch.equal(first.weight, second.weight)
     cli("report", run)
 

@@ -143,7 +143,8 @@ def test_blocks_of_transformers_compile_whole_or_say_so(tmp_path, train, name, m
     torch._dynamo.reset()
     monkeypatch.setattr(compiling, "_inductor", counter := CompileCounterWithBackend("eager"))
     save_family(name, tmp_path / "model")
-    run = train("--wbits 4 --abits 4 --calib ranges --batch-size 24 --compile", model=tmp_path / "model")
+    taught = ["--teacher", tmp_path / "model"] * (name == "detr")  # which puts it in training mode, where it branches
+    run = train("--wbits 4 --abits 4 --calib ranges --batch-size 24 --compile", *taught, model=tmp_path / "model")
     assert summary(run)["step"] == 2 and counter.frame_count >= 1
     assert "gives the output and gradients of eager mode" in (run / "log-rank0.txt").read_text()
     assert ("Running blocks like model.encoder.layers.0 eagerly" in caplog.text) == (name == "detr")

@@ -304,10 +304,8 @@ def test_a_wide_model_keeps_its_codes_unless_an_option_needs_them(train, monkeyp
     for number, (words, keeps) in enumerate(
         [("", True), ("--reg", False), ("--no-fixed-codes", False), ("--fixed-codes --lr 0.01", True)]
     ):
-        before, after = (
-            lowvit.load(run / "last.safetensors")
-            for run in (start, train(words, "--epochs 2", model=start, out=str(number)))
-        )
+        run = train(words, "--epochs 2", model=start, out=str(number))
+        before, after = (lowvit.load(each / "last.safetensors") for each in (start, run))
         assert same(codes(before), codes(after)) == keeps
         assert after.blocks[0].mlp.fc1.weight_quantizer.log_gain.all()
     with pytest.raises(lowvit.LowvitError, match="Leave --fixed-codes out"):

@@ -28,7 +28,7 @@ from lowvit.quant.oscillation import Oscillation
 from lowvit.stepping import constraints, rates
 from lowvit.stepping.averaging import Average
 from lowvit.stepping.stepper import Stepper
-from lowvit.training import new_run
+from lowvit.training import evaluation, new_run
 from lowvit.training.metrics import read_metrics
 
 W4 = "--wbits 4 --abits 4"
@@ -310,3 +310,12 @@ def test_a_wide_model_keeps_its_codes_unless_an_option_needs_them(train, monkeyp
         assert after.blocks[0].mlp.fc1.weight_quantizer.log_gain.all()
     with pytest.raises(lowvit.LowvitError, match="Leave --fixed-codes out"):
         train("--fixed-codes --reg", model=start)
+
+
+def test_a_start_is_not_judged_on_the_views_that_it_was_calibrated_on(train, spy):
+    calibrations = spy(new_run, "calibrate")
+    start, passes = train(W4, "--epochs 0", out="start"), spy(evaluation, "outputs")
+    train(model=start)
+    fitted, judged = calibrations[0][1], next(x for _, x, _ in passes if len(x) == 4)  # the held-back images
+    matches = [(views[:, None] == fitted).flatten(2).all(2).sum().item() for views in (judged, judged.flip(-1))]
+    assert matches == [0, 4]

@@ -75,13 +75,15 @@ def evaluate_each(
     device: torch.device,
     judge: nn.Module | None = None,
     task: Task | None = None,
+    mirrored: bool = False,
 ) -> list[Score]:
     """As ``evaluate``, for models that take the same views. The images are read once, and the judge runs once."""
     card = card_of(models[0])
     task, ranks, size = task or task_of(card), distributed.world_size(), inference_batch(card.preprocessing, device)
 
     def views(of: Card) -> Iterator[tuple[Tensor, Tensor]]:
-        return centre_batches(images, of.preprocessing, options, device, distributed.rank(), ranks, size)
+        for x, labels in centre_batches(images, of.preprocessing, options, device, distributed.rank(), ranks, size):
+            yield x.flip(-1) if mirrored else x, labels
 
     is_apart = judge is not None and card_of(judge).preprocessing != card.preprocessing
     judge_views = views(card_of(judge)) if judge is not None and is_apart else None
@@ -107,12 +109,13 @@ def evaluate(
     device: torch.device,
     judge: nn.Module | None = None,
     task: Task | None = None,
+    mirrored: bool = False,
 ) -> Score:
     """Score ``model`` on the images' labels, against the outputs of ``judge``, or both.
 
     With a judge, the score also has the headline's ``drop`` from the judge's, and its paired ``drop_error``.
     """
-    return evaluate_each([model], images, options, device, judge, task)[0]
+    return evaluate_each([model], images, options, device, judge, task, mirrored)[0]
 
 
 def numbers(score: Score) -> dict[str, float]:

@@ -215,11 +215,16 @@ def train_from_checkpoint(
         known = dict(zip((reference, model), ours, strict=True))
         state.int8 = numbers(rival) | {"bytes": int8.bytes, "float_bytes": int8.float_bytes}
 
-    def scorer(images: ImageSet) -> Scorer:
+    def scorer(images: ImageSet, mirrored: bool = False) -> Scorer:
         judge = teacher if reference is None and not images.classes else reference
-        return lambda scored: known.pop(scored, None) or evaluate(scored, images, job.data, device, judge, task)
+        return lambda scored: (
+            known.pop(scored, None) or evaluate(scored, images, job.data, device, judge, task, mirrored)
+        )
 
-    chooser = Chooser(scorer(training.subset(choosing)), bool(training.classes)) if state.held_back else None
+    chooser = None
+    if state.held_back:
+        # The start may come from a run that fitted it to these very views, which would beat any real gain.
+        chooser = Chooser(scorer(training.subset(choosing), state.ranks_by_divergence), bool(training.classes))
 
     stepper = _stepper(job, objective, schedule, state, device)
     loop = Loop(stepper, scorer(validation), chooser, job.run, batch, state)

@@ -23,7 +23,7 @@ def main():
         errors = [row["kl"] if "kl" in row else 1 - row["cosine"] for row in rows]
         label = f"{title}: {'KL' if 'kl' in rows[0] else '1 - cosine'} from {errors[0]:.3f} to {errors[-1]:.3f}"
         axes.plot([row["samples"] for row in rows], [100 * error / errors[0] for error in errors], "o-", label=label)
-    axes.set(xlabel="Images seen", ylabel="Error, as a share of the calibrated model's (%)", xlim=0)
+    axes.set(xlabel="Images seen", ylabel="Error (% of the calibrated model's)", xlim=0)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", frameon=False)
     figure.savefig(args.out, dpi=100)

@@ -19,8 +19,7 @@ from lowvit.console import bar, log
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.running import Outputs, hooked, output_tensor, outputs
 from lowvit.stepping.constraints import ConstraintOptions, Constraints
-from lowvit.stepping.optimizer import OptimizerOptions, build_optimizer, parameter_groups
-from lowvit.stepping.rates import median_step
+from lowvit.stepping.optimizer import OptimizerOptions, build_optimizer, median_step, parameter_groups
 from lowvit.stepping.schedule import Schedule, ScheduleOptions
 from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.task import Task

@@ -76,12 +76,17 @@ def _undecayed(model: Any, name: str, parameter: nn.Parameter) -> bool:
 
 
 @torch.no_grad()
-def typical_steps(model: nn.Module) -> dict[Tensor, float]:
+def _typical_steps(model: nn.Module) -> dict[Tensor, float]:
     """Of each quantized weight."""
     return {
         layer.weight: quantizer.grid(layer.weight).step.median().item()
         for layer, quantizer in quantized_weights(model).values()
     }
+
+
+def median_step(model: nn.Module) -> float:
+    """Among the quantized weights. Without any, no parameter takes a rate that is made from this."""
+    return statistics.median(_typical_steps(model).values() or [1.0])
 
 
 @torch.no_grad()
@@ -90,8 +95,8 @@ def _relative_rates(model: nn.Module, lr: float, float_lr: float) -> dict[Tensor
     sizes: dict[Tensor, float] = {p: p.square().mean().sqrt().item() for p in model.parameters()}
     usual = statistics.median(filter(None, sizes.values()))  # for a tensor of zeros
     rates = {p: float_lr * (size or usual) * (1 if p.ndim == 1 else _MATRIX_SHARE) for p, size in sizes.items()}
-    steps = typical_steps(model)
-    return rates | {weight: lr * step / statistics.median(steps.values()) for weight, step in steps.items()}
+    middle = median_step(model)
+    return rates | {weight: lr * step / middle for weight, step in _typical_steps(model).items()}
 
 
 def parameter_groups(model: nn.Module, options: OptimizerOptions, new: list[str]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.quant.running import evaluating, outputs
-from lowvit.stepping.optimizer import typical_steps
+from lowvit.stepping.optimizer import median_step
 from lowvit.tasks.features import Features
 
 # A rate that is a drift over the root of the number of steps lets noise move a parameter as little in a long run as in
@@ -46,11 +46,6 @@ def float_rate(model: nn.Module, reference: nn.Module, chunks: list[Tensor], ste
         errors = [Features().divergence(outputs(model, x.clone()), outputs(reference, x.clone())) for x in chunks]
     error = torch.cat(errors).mean().nan_to_num(1).clamp(_LEAST_ERROR, 1).item()
     return _rounded(_FLOAT_DRIFT * (error / steps) ** 0.5)
-
-
-def median_step(model: nn.Module) -> float:
-    """Among the quantized weights. Without any, no parameter takes a rate that is made from this."""
-    return statistics.median(typical_steps(model).values() or [1.0])
 
 
 def code_rate(model: nn.Module, steps: int, batch: int) -> float:

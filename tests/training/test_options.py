@@ -308,6 +308,7 @@ def test_a_wide_model_keeps_its_codes_unless_an_option_needs_them(train, monkeyp
         before, after = (lowvit.load(each / "last.safetensors") for each in (start, run))
         assert same(codes(before), codes(after)) == keeps
         assert after.blocks[0].mlp.fc1.weight_quantizer.log_gain.all()
+    assert chosen(train("--fixed-steps", model=start, out="without-gains"))["fixed_codes"] is False
     with pytest.raises(lowvit.LowvitError, match="Leave --fixed-codes out"):
         train("--fixed-codes --reg", model=start)
 

@@ -25,7 +25,7 @@ from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.task import Task
 from lowvit.torch_private import HAS_BF16
 
-_STORED_AS = "tuning.state"
+_STORED_AS = "tuning.stepper"
 _SAVES = 10
 # Each rate is this over the root of the number of steps. A weight then stays within half a step of its start, unless
 # its gradient is steady.

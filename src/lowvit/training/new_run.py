@@ -133,7 +133,7 @@ def _for_copying(
         # Calibration's codes make up for each other. Only a narrow model, or a poor start, gains from new ones.
         is_rounded = (quant.wbits or 0) > 2 and job.calibration.calib != "ranges"
         is_delicate = bool(quant.bits) or (is_rounded and rates.width(model) > _NARROW)
-        chosen["fixed_codes"] = is_delicate and not job.steers_codes
+        chosen["fixed_codes"] = is_delicate and not (job.steers_codes or job.optimizer.fixed_steps)
         chosen["lr"] = max(rates.code_rate(model, steps, resolved.batch_size), 0 if is_delicate else resolved.lr)
     return chosen
 

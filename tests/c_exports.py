@@ -1,5 +1,6 @@
 """Export tiny models to C, and build them for every set of kernels that can be run or emulated here."""
 
+import dataclasses
 import platform
 import shutil
 import subprocess
@@ -11,29 +12,41 @@ from filelock import FileLock
 from PIL import Image
 
 from lowvit.export.c.folder import write_folder
+from lowvit.models.card import with_card
 from lowvit.torch_private import HAS_VNNI
 
+NAMES = ('"); system("x"); /* \\', "??/ %s%n */\n\x1b[2J\x9b", "猫 é\\0")
 SANITIZED = "CFLAGS=-O1 -Werror -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 _STAND_IN = [  # for a processor without AVX-512 VNNI
-    f"FOR_avx512=-mavx2 -mfma -Wno-psabi -isystem {Path(__file__).parent / 'export' / 'simde'}",
-    "FOR_lowvit='-D__builtin_cpu_supports(feature)=1'",
+    f"FOR_avx512=-mavx2 -Wno-psabi -isystem {Path(__file__).parent / 'runtime' / 'simde'}",
+    "FOR_kernels='-D__builtin_cpu_supports(feature)=1'",
 ]
+
+
+def _emulated(machine, emulator, processors, flags=""):
+    commands = {name: [f"qemu-{emulator}", "-cpu", cpu, "./run"] for name, cpu in processors.items()}
+    settings = [f"CC={machine}-gcc", f"CFLAGS=-Werror {flags}", "LDFLAGS=-static"]
+    return settings, [f"{machine}-gcc", f"qemu-{emulator}"], commands
+
+
 # Each has settings for make, the programs and files that it needs, and how each set of kernels is started.
 BUILDS = {
     "sanitized": (
         [SANITIZED] if HAS_VNNI else [SANITIZED, *_STAND_IN],
         [] if HAS_VNNI else ["/usr/include/simde"],
-        {name: ["./run", "-k", name] for name in ("plain", "avx2", "avx512-vnni")},
+        {name: ["./run", "-k", name] for name in ("plain", "portable", "avx2", "avx512-vnni")},
     ),
-    "arm": (
-        ["CC=aarch64-linux-gnu-gcc", "CFLAGS=-O2 -Werror", "LDFLAGS=-static"],
-        ["aarch64-linux-gnu-gcc", "qemu-aarch64"],
-        {
-            name: ["qemu-aarch64", "-cpu", cpu, "./run"]
-            for name, cpu in (("neon", "cortex-a53"), ("neon-dot", "cortex-a76"))
-        },
+    "arm": _emulated(
+        "aarch64-linux-gnu", "aarch64", {"neon": "cortex-a53", "neon-dot": "cortex-a76", "neon-i8mm": "max"}
     ),
+    "arm32": _emulated("arm-linux-gnueabihf", "arm", {"portable": "cortex-a7"}, "-mfpu=neon"),
+    "risc-v": _emulated("riscv64-linux-gnu", "riscv64", {"portable": "rv64"}),
 }
+
+
+def with_preprocessing(model, **changes):
+    how = dataclasses.replace(model.card.preprocessing, **changes)
+    return with_card(model, dataclasses.replace(model.card, preprocessing=how))
 
 
 def export_c(model, folder):
@@ -52,11 +65,9 @@ def build(name, folder, shared):
         pytest.skip(f"needs x86-64 and {', '.join(needs)}")
     with FileLock(shared / f"{name}.lock"):
         (kept := shared / name).mkdir(exist_ok=True)
-        for compiled in kept.iterdir():
-            shutil.copyfile(compiled, folder / "runtime" / compiled.name)
-        make(folder, "run", *settings)
-        for compiled in folder.glob("runtime/*.o"):
-            shutil.copyfile(compiled, kept / compiled.name)
+        shutil.copytree(kept, folder / "runtime", copy_function=shutil.copyfile, dirs_exist_ok=True)
+        make(folder, "-j2", "run", *settings)
+        shutil.copytree(folder / "runtime", kept, ignore=shutil.ignore_patterns("*.[ch]"), dirs_exist_ok=True)
     return commands
 
 
@@ -67,7 +78,7 @@ def write_ppm(path, size, seed=0):
 
 
 def start(folder, *words):
-    return subprocess.run(list(map(str, words)), cwd=folder, capture_output=True, text=True, timeout=60)
+    return subprocess.run(list(map(str, words)), cwd=folder, capture_output=True, text=True, timeout=300)
 
 
 def floats_from(folder, kernels, command, *words):

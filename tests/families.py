@@ -49,6 +49,10 @@ TRANSFORMERS = {
         hf.Dinov2WithRegistersModel(hf.Dinov2WithRegistersConfig(**VIT, use_swiglu_ffn=True)),
         hf.BitImageProcessor(**CROPPED),
     ),
+    "dinov3": lambda: (
+        hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**MLP, num_register_tokens=2, use_gated_mlp=True, hidden_act="silu")),
+        hf.ViTImageProcessor(**SQUARE),
+    ),
     "swin": lambda: (hf.SwinForImageClassification(hf.SwinConfig(**SWIN, **LABELS)), hf.ViTImageProcessor(**SQUARE)),
     "swinv2": lambda: (
         hf.Swinv2ForImageClassification(hf.Swinv2Config(**SWIN, pretrained_window_sizes=[0, 0], **LABELS)),

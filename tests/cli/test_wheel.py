@@ -4,7 +4,7 @@ from pathlib import Path
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[2]
-READ_AT_RUN_TIME = ("**/*.py", "**/*.[ch]", "**/Makefile", "**/*.html", "**/*.npz")
+READ_AT_RUN_TIME = ("**/*.py", "**/*.[ch]", "**/Makefile", "**/*.html", "**/*.[jt]s", "**/CMakeLists.txt", "**/*.npz")
 
 
 def test_the_wheel_holds_every_file_that_is_read_at_run_time(tmp_path):

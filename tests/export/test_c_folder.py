@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from c_exports import build, export_c, make, start, write_ppm
+from c_exports import NAMES, build, export_c, make, start, write_ppm
 from helpers import SIDE, cli, images, quantized, tiny
 from PIL import Image
 
@@ -22,12 +22,11 @@ import lowvit
 from lowvit import LowvitError
 from lowvit.data.decode import decode
 from lowvit.errors import FellShort
-from lowvit.export.c import building
-from lowvit.export.c.sources.model import pointer
 from lowvit.models.card import Normalize, with_card
 from lowvit.models.pixels import centre
+from lowvit.runtime import building
+from lowvit.runtime.model import pointer
 
-NAMES = ('"); system("x"); /* \\', "??/ %s%n */\n\x1b[2J\x9b", "猫 é\\0")
 HEADER, PIXELS = f"P6\n{SIDE} {SIDE}\n255\n".encode(), bytes(range(256)) * 3
 
 
@@ -71,7 +70,7 @@ def test_only_an_earlier_export_is_replaced_and_other_files_stay(quantized_run, 
     assert lowvit.load(out).card.classes == NAMES
     cli("export --format c", quantized_run, "--out", out)
     assert (out / "image.ppm").exists() and lowvit.load(out)(images(2)).shape == (2, 3)
-    for name in "run.c", "Makefile", "model.py", "runtime/rows.h", "weights.bin", "card.json":
+    for name in "run.c", "Makefile", "model.py", "runtime/operators/rows.h", "weights.bin", "card.json":
         (out / name).write_bytes(edited := (exported / name).read_bytes() + b"\n")
         with pytest.raises(LowvitError, match=f"{name} was changed after lowvit wrote it"):
             cli("export --format c", quantized_run, "--out", out)
@@ -147,8 +146,11 @@ def test_flags_from_the_environment_neither_slow_it_nor_change_its_bits(exported
     monkeypatch.setenv("CFLAGS", "-I/opt/include")
     assert all(" -O2 -I/opt/include " in line for line in start(folder, "make", "-n").stdout.splitlines())
     for flag in "-ffast-math", "-Ofast", "-ffinite-math-only":
-        assert "without -ffast-math" in start(folder, "make", f"CFLAGS={flag}", "runtime/avx2.o").stderr
-    assert "without -ffast-math" in start(folder, "cc", "-funsafe-math-optimizations", "-c", "runtime/plain.c").stderr
+        assert "without -ffast-math" in start(folder, "make", f"CFLAGS={flag}", "runtime/kernels/avx2.o").stderr
+    assert (
+        "without -ffast-math"
+        in start(folder, "cc", "-funsafe-math-optimizations", "-c", "runtime/kernels/plain.c").stderr
+    )
 
 
 def test_the_headers_of_two_models_clash(exported, tmp_path):
@@ -161,12 +163,12 @@ def test_the_headers_of_two_models_clash(exported, tmp_path):
 @pytest.mark.skipif(not shutil.which("x86_64-w64-mingw32-gcc"), reason="needs MinGW")
 def test_with_mingw_no_vector_needs_an_aligned_stack(exported, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "c")
-    make(folder, "CC=x86_64-w64-mingw32-gcc", "runtime/avx2.o")
+    make(folder, "CC=x86_64-w64-mingw32-gcc", "runtime/kernels/avx2.o")
     moves = re.findall(
-        r"vmov(a|u|dqa|dqu)\w* +%ymm\d+,\S*\(%r[sb]p", start(folder, "objdump", "-d", "runtime/avx2.o").stdout
+        r"vmov(a|u|dqa|dqu)\w* +%ymm\d+,\S*\(%r[sb]p", start(folder, "objdump", "-d", "runtime/kernels/avx2.o").stdout
     )
     assert set(moves) == {"u", "dqu"}
-    assert "UNALIGNED_MOVES" in start(folder, "x86_64-w64-mingw32-gcc", "-mavx2", "-E", "runtime/avx2.c").stderr
+    assert "UNALIGNED_MOVES" in start(folder, "x86_64-w64-mingw32-gcc", "-mavx2", "-E", "runtime/kernels/avx2.c").stderr
 
 
 def test_pixels_give_the_same_as_their_floats_on_a_wide_image(tmp_path):
@@ -309,7 +311,7 @@ def test_bad_calls_give_a_status(exported):
         return c.lowvit_message(c.lowvit_run_floats(handle, *arrays, size, threads)).decode()
 
     assert "too short" in message(short=1) and "too short" in message(threads=3)
-    assert "NULL" in message(start=None) and "not opened" in message((ctypes.c_void_p * 3)())
+    assert "NULL" in message(start=None) and "not opened" in message((ctypes.c_void_p * 4)())
     assert "1 to 64" in message(threads=0) and not floats.any()
     for bad in np.nan, -np.inf:
         image[0, 2, -1, -1] = bad

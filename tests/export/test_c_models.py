@@ -4,19 +4,21 @@ import dataclasses
 from collections import deque
 
 import pytest
+import timm
 import torch
 from c_exports import export_c
-from families import save_family
+from families import TIMM, TRANSFORMERS, save_family, shaken
 from helpers import images, quantized, tiny
+from networks import as_export
 from torch import nn
 from torch.nn import functional as F
 
 import lowvit
 from lowvit import LowvitError
 from lowvit.export.c import check, folder
-from lowvit.export.c.fusing import fuse
-from lowvit.export.c.steps import Attention, Linear
-from lowvit.export.c.tracing import trace_steps
+from lowvit.export.c.operators.attention import Attention
+from lowvit.export.c.operators.linear import Linear
+from lowvit.export.c.program import program_of
 from lowvit.models.card import with_card
 from lowvit.quant.quantizer import Quantizer, Spec, quantizers
 
@@ -71,17 +73,92 @@ def test_a_width_for_each_head_is_stored_at_that_width(tmp_path):
         lambda: tiny(classes=(), init_values=0.5, reg_tokens=2, no_embed_class=True, pre_norm=True),
         lambda: tiny(SWIN),
         lambda: tiny(SWIN, side=22),  # its windows and its merge need padding
+        lambda: tiny(side=18),  # its patches leave a margin
+        lambda: tiny(qk_norm=True, act_layer="hard_swish"),
+        lambda: tiny(qk_norm=True, norm_layer="rmsnorm"),
     ],
-    ids=["distilled", "mean", "encoder", "swin", "padded-swin"],
+    ids=["distilled", "mean", "encoder", "swin", "padded-swin", "margin", "qk-norm", "rms-norm"],
 )
 def test_timm_models(make, tmp_path):
     assert_runs_alike(quantized(model=make(), calib="quick"), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["vit", "dinov2", "swin", "beit", "clip", "siglip", "timm-encoder"])
+@pytest.mark.parametrize("name", [*TRANSFORMERS, *TIMM])
 def test_families(name, tmp_path):
     save_family(name, tmp_path / "float")
     assert_runs_alike(quantized(model=lowvit.load(tmp_path / "float"), calib="quick"), tmp_path / "c")
+
+
+RELATIVES = {
+    "levit_128s": {"img_size": 64, "embed_dim": (16, 32, 48), "key_dim": 8, "depth": (1, 1, 1), "num_heads": (2, 2, 2)},
+    "pvt_v2_b0": {"depths": (1, 1, 1, 1), "embed_dims": (8, 16, 20, 16)},
+    "tiny_vit_5m_224": {"depths": [1, 1, 1, 1], "embed_dims": [16, 16, 20, 20]},
+    "hiera_tiny_224": {"img_size": (64, 64), "embed_dim": 8, "stages": (1, 1, 2, 1)},
+    "pit_ti_224": {"img_size": 64, "depth": [1, 1, 1], "base_dims": [8, 8, 8]},
+    "xcit_nano_12_p16_224": {"img_size": 64, "depth": 1, "embed_dim": 16},
+    "davit_tiny": {"depths": (1, 1, 1, 1), "embed_dims": (24, 24, 24, 24)},
+    "aimv2_large_patch14_224": {"img_size": 64, "patch_size": 16, "embed_dim": 16, "depth": 1, "num_heads": 2},
+}
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_relatives_pass_the_check(name, tmp_path):
+    torch.manual_seed(0)
+    model = shaken(timm.create_model(name, num_classes=3, **RELATIVES[name]))
+    lowvit.quantize(model, 8, 8, calibration=images(4, 64), calib="ranges", rotate=False)
+    assert_runs_alike(with_card(model, tiny(side=64).card), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("make", "excluded"),
+    [(tiny, "head"), (tiny, "patch_embed"), (tiny, "blocks.1"), (lambda: tiny(SWIN), "layers.0")],
+    ids=["head", "stem", "block", "shifted-windows"],
+)
+def test_an_excluded_layer_runs_in_float(make, excluded, tmp_path):
+    assert_runs_alike(quantized(6, 8, make(), exclude=(excluded,)), tmp_path)
+
+
+class Spatial(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.stem, self.between = nn.Conv2d(3, 16, (3, 2), (2, 1), (1, 0)), between
+        self.last = nn.Conv2d(between(torch.ones(1, 16, 8, 15)).shape[1], 5, 1)
+
+    def forward(self, images):
+        return {"map": self.last(self.between(self.stem(images)))}
+
+
+SPATIAL = {
+    "dilated": lambda: nn.Conv2d(16, 70, 3, 2, 2, 2),
+    "same": lambda: nn.Conv2d(16, 8, (1, 3), padding="same", bias=False),
+    "grouped": lambda: nn.Conv2d(16, 12, 3, groups=4),
+    "two-each": lambda: nn.Conv2d(16, 32, 5, 2, 2, groups=16),
+    "strided-1x1": lambda: nn.Sequential(nn.Conv2d(16, 9, 1, 2), nn.ReLU6()),
+    "transposed": lambda: nn.ConvTranspose2d(16, 6, 2, 2),
+    "shuffle": lambda: nn.PixelShuffle(2),
+    "nearest": lambda: nn.Upsample(scale_factor=2),
+    "bicubic": lambda: nn.Upsample((11, 6), mode="bicubic", align_corners=True),
+    "antialias": lambda: lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+    "mean-with-padding": lambda: nn.AvgPool2d(3, 2, 1),
+    "mean-without": lambda: nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "adaptive": lambda: nn.AdaptiveAvgPool2d((3, 4)),
+    "largest": lambda: lambda x: F.max_pool2d(x - 9, 2, 1, 1, 2),
+    "joined": lambda: lambda x: torch.cat([F.interpolate(x[..., :4, :], (8, 15)), x.flip(2), 1 - x], 1),
+    "joined-unevenly": lambda: lambda x: torch.cat([x[:, :5].tanh(), x[:, 3:] * x[:, :13]], 1),
+    "across-pixels": lambda: lambda x: F.normalize(x, dim=3) * torch.arange(8.0)[:, None] - x,
+}
+
+
+@pytest.mark.parametrize("name", SPATIAL)
+def test_convolutions_resizing_and_pooling(name, tmp_path):
+    torch.manual_seed(0)
+    assert_runs_alike(as_export(Spatial(SPATIAL[name]())), tmp_path)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 16])
+def test_a_transposed_convolution_that_overlaps_runs_in_float(groups, tmp_path):
+    layer = nn.ConvTranspose2d(16, 16, (3, 4), (2, 3), 1, (1, 0), groups)
+    assert_runs_alike(as_export(Spatial(layer), exclude=("between",)), tmp_path)
 
 
 class Shuffled(nn.Module):
@@ -107,8 +184,12 @@ class Shuffled(nn.Module):
         lambda y, x, norm: F.pad(norm(y), (0, 0, 1, 2)) / 3,
         lambda y, x, norm: torch.cat([norm(y)[:, :3], torch.ones(len(x), 1, 20), x[:, 9:]], 1),
         lambda y, x, norm: y[..., 10:].reshape(len(x), 8, 20) + y[:, :8],
+        lambda y, x, norm: norm((y + x).roll(1, 1).relu() + x) * x[:, :1],
+        lambda y, x, norm: F.gelu(y.relu() + x),
+        lambda y, x, norm: y.roll(7, 2) - x.amax(1, keepdim=True) - x.mean(2, keepdim=True),
+        lambda y, x, norm: y * (y * y).mean(2, keepdim=True).add(0.1).rsqrt() - y.roll(1, 1),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_moves_of_tokens_in_a_model_of_ones_own(between, tmp_path):
     torch.manual_seed(0)
@@ -117,7 +198,7 @@ def test_moves_of_tokens_in_a_model_of_ones_own(between, tmp_path):
 
 
 def test_a_block_is_eight_steps_and_the_last_finishes_only_the_class_token():
-    steps = fuse(trace_steps(quantized(), (3, 16, 16))).steps
+    steps = program_of(model := quantized(), model.card.preprocessing).steps
     kinds = "Rows Linear Attention Rows Linear Rows Linear Linear".split()
     assert [type(step).__name__ for step in steps if step.name.startswith("blocks.0.")] == kinds
     assert [step.rows for step in steps if isinstance(step, Linear)] == [16, 17, 17, 17, 17, 17, 1, 1, 1, 1]
@@ -127,11 +208,11 @@ def test_a_block_is_eight_steps_and_the_last_finishes_only_the_class_token():
     ("make", "message"),
     [
         (tiny, "a float model"),
-        (lambda: quantized(exclude=("head",)), "operands in float: head.input, head.weight"),
+        (lambda: quantized(override=("head=a32",)), "beside quantized ones: head.input"),
         (lambda: quantized(1, 4), "1-bit weights: blocks.0.attn.qkv"),
-        (lambda: quantized(model=tiny(qk_norm=True)), "blocks.0.attn.q_norm"),
-        (lambda: quantized(model=tiny(act_layer="hard_swish")), "hardswish in blocks.0.mlp.act"),
-        (lambda: quantized(model=tiny(side=18)), "the convolution patch_embed.proj"),
+        (lambda: quantized(model=tiny(act_layer="mish")), "mish in blocks.0.mlp.act"),
+        (lambda: as_export(Spatial(nn.Conv2d(16, 4, 3, padding=1, padding_mode="reflect"))), "reflect padding"),
+        (lambda: as_export(Spatial(lambda x: x.softmax(1))), "softmax"),
     ],
 )
 def test_other_models_are_refused_by_name(make, message, tmp_path):
@@ -140,27 +221,17 @@ def test_other_models_are_refused_by_name(make, message, tmp_path):
     assert not (tmp_path / "c").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("swinv2", "written out"), ("dinov2-swiglu", "mlp"), ("segformer", "convolution"), ("timm-eva02", "attn")],
-)
-def test_other_families_are_refused_by_name(name, message, tmp_path):
-    save_family(name, tmp_path / "float")
-    with pytest.raises(LowvitError, match=f"The C export cannot run .*{message}"):
-        export_c(quantized(model=lowvit.load(tmp_path / "float")), tmp_path / "c")
-
-
 def shift_codes(steps):
     matrix = next(step.source for step in steps if step.name == "blocks.1.attn.proj")
     matrix.encoding = dataclasses.replace(matrix.encoding, zero=matrix.encoding.zero + 1)
 
 
 def scale_logits(steps):
-    next(step for step in steps if isinstance(step, Attention)).scale *= 1.3
+    next(step for step in steps if isinstance(step, Attention)).scales *= 1.3
 
 
 def change_a_weight(steps):
-    next(step for step in steps if step.name == "head").codes[1, 2] ^= 64
+    next(step for step in steps if step.name == "head").weights[1, 2] ^= 64
 
 
 @pytest.mark.parametrize(
@@ -168,7 +239,7 @@ def change_a_weight(steps):
     [(shift_codes, "blocks.1.attn.proj.input"), (scale_logits, "0.attn.sdpa.softmax"), (change_a_weight, "logits")],
 )
 def test_the_check_finds_a_wrong_step_and_writes_nothing(spoil, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "fuse", lambda program: spoil((fused := fuse(program)).steps) or fused)
+    monkeypatch.setattr(folder, "program_of", lambda *args: spoil((fused := program_of(*args)).steps) or fused)
     with pytest.raises(LowvitError, match=f"failed its check.*{message}"):
         export_c(quantized(), tmp_path / "c")
     assert not (tmp_path / "c").exists()

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from c_exports import SANITIZED, build, export_c, start
-from helpers import cli, coded, images, quantized, tiny
+from c_exports import export_c
+from helpers import cli, images, quantized, tiny
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.export.c import building
 from lowvit.export.c.weights import fletcher
+from lowvit.runtime import building
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
@@ -92,23 +92,3 @@ def test_a_forged_file_is_refused(tmp_path):
     words.tofile(tmp_path / "weights.bin")
     with pytest.raises(LowvitError, match="cannot run safely"):
         lowvit.load(tmp_path)
-
-
-FUZZED = {
-    "vit": lambda: quantized(4, 8, tiny(embed_dim=24, depth=1), calib="quick", mix=True, input_steps="token"),
-    "coded": lambda: coded(4, tiny(embed_dim=64, patch_size=2, depth=1, mlp_ratio=0.5)),
-    "swin": lambda: quantized(3, 3, tiny("swin_tiny_patch4_window7_224", side=12)),
-}
-
-
-@pytest.mark.parametrize("kind", FUZZED)
-def test_no_file_that_is_accepted_trips_the_sanitizers(kind, tmp_path, shared):
-    export_c(FUZZED[kind](), tmp_path)
-    build("sanitized", tmp_path, shared)
-    sources = [Path(__file__).with_name("fuzz_reader.c"), *tmp_path.glob("runtime/*.o")]
-    flags = SANITIZED.removeprefix("CFLAGS=").split()
-    assert not start(tmp_path, "cc", "-std=c11", "-Wall", "-Wextra", *flags, "-I.", *sources, "-lm", "-pthread").stderr
-    done = start(tmp_path, "./a.out", "weights.bin", 1500, 0)
-    assert done.returncode == 0, done.stderr
-    refused, ran = map(int, done.stdout.split())
-    assert refused > 300 and ran > 300

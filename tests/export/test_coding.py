@@ -16,10 +16,10 @@ from lowvit import LowvitError
 from lowvit.calibration.int8 import Int8
 from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.export import coding
-from lowvit.export.c.sources.model import pointer
 from lowvit.export.sizes import file_bytes
 from lowvit.quant.entropy import BitCount, as_codes
 from lowvit.quant.layers import quantized_weights
+from lowvit.runtime.model import pointer
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +125,7 @@ def test_threads_may_open_one_model_at_once(model, tmp_path, shared):
     expected = export_c(model, tmp_path)(np.zeros((16, 16, 3), np.uint8))["logits"]
     build("sanitized", tmp_path, shared)
     (tmp_path / "main.c").write_text(OPENED_AT_ONCE)
-    objects = [*tmp_path.glob("runtime/*.o"), "model.o"]
+    objects = [*tmp_path.glob("runtime/**/*.o"), "model.o"]
     assert not start(tmp_path, "cc", "-fsanitize=address,undefined", "main.c", *objects, "-lm", "-pthread").stderr
     done = subprocess.run(tmp_path / "a.out", input=(tmp_path / "weights.bin").read_bytes(), capture_output=True)
     np.testing.assert_array_equal(np.frombuffer(done.stdout, np.float32), np.tile(expected, 8))

@@ -7,7 +7,6 @@ import onnxruntime as ort
 
 from lowvit.analysis.size import megabytes
 from lowvit.cli.tables import print_table
-from lowvit.export.c.building import missing_tool
 from lowvit.export.c.model import CModel
 from lowvit.export.exporters import export_onnx, median_seconds
 from lowvit.export.onnx.model import INPUT, open_session
@@ -15,6 +14,7 @@ from lowvit.export.sizes import file_bytes
 from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.models.describing import probe
+from lowvit.runtime.building import missing_tool
 from lowvit.tasks.classes import Classes
 from lowvit.tasks.drop import drop_in
 from lowvit.tasks.task import Score

@@ -29,7 +29,7 @@ def _exporter(name: str | None, out: Path) -> Exporter:
     if out.is_dir() or not (fitting := [exporter for exporter in allowed if exporter.suffix == out.suffix.lower()]):
         suffixes, other = (
             " or ".join(dict.fromkeys(e.suffix for e in allowed)),
-            "" if name else ", or a folder with --format c",
+            "" if name else ", or a folder with --format c or wasm",
         )
         raise LowvitError(f"--out {out} must be a file that ends in {suffixes}{other}.")
     return fitting[0]
@@ -63,15 +63,15 @@ def command(
     batch_size: Annotated[int | None, OUTPUT] = None,
     config: Config = None,
 ) -> None:
-    """Write an ONNX model, a packed file or a folder of C. It is checked against the model before it replaces any file.
+    """Write an ONNX model, a packed file, or a folder of C or WebAssembly. It is checked before it replaces any file.
 
     Example: lowvit export run --out model.onnx
 
     Args:
         model: A run, whose best checkpoint is taken, or any other MODEL.
-        out: A file ending in .onnx or .safetensors, or a folder for C.
-        format: onnx, qdq (for OpenVINO and TensorRT), qonnx (for FPGAs), packed or c. Default: onnx or packed,
-            by what --out ends in.
+        out: A file ending in .onnx or .safetensors, or a folder for c and wasm.
+        format: onnx, qdq (for OpenVINO and TensorRT), qonnx (for FPGAs), packed, c or wasm (for browsers).
+            Default: onnx or packed, by what --out ends in.
         batch_size: Fix the batch size of an ONNX file. Default: any size, or 1 for qonnx.
     """
     exporter = _exporter(format, out)

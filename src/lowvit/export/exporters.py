@@ -39,6 +39,7 @@ from lowvit.quant.convert import plan_of
 from lowvit.quant.finite import check_finite
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.running import evaluating, on_cpu, outputs
+from lowvit.runtime import wasm
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,12 @@ def _export_c(model: nn.Module, card: Card, folder: Path) -> Comparison:
     return Comparison((folder / "weights.bin").stat().st_size, float_bytes(model), seconds)
 
 
+def _export_wasm(model: nn.Module, card: Card, folder: Path) -> Comparison:
+    wasm.check_toolchain()
+    write_folder(_on_cpu(model), card, folder, "wasm")
+    return Comparison((folder / "weights.bin").stat().st_size, float_bytes(model))
+
+
 def _onnx_exporter(format: str) -> Exporter:
     write = partial(_export_onnx, format)
     return Exporter(".onnx", "ONNX Runtime", onnx_model.KIND, write, takes_batch_size=True)
@@ -208,4 +215,5 @@ EXPORTERS = {
     **{format: _onnx_exporter(format) for format in DIALECTS},
     "packed": Exporter(".safetensors", "torch", packed_file.KIND, _export_packed),
     "c": Exporter("", "C on one thread", c_model.KIND, _export_c),
+    "wasm": Exporter("", "a browser", c_model.KIND, _export_wasm),
 }

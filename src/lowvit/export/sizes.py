@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 from lowvit.export import packed
-from lowvit.export.c.fusing import fuse
+from lowvit.export.c.matrices import PANEL, RUN, padded
 from lowvit.export.c.memory import Memory
+from lowvit.export.c.program import program_of
 from lowvit.export.c.serializing import serialize
-from lowvit.export.c.tracing import trace_steps
-from lowvit.export.c.weights import PANEL, RUN, padded
 from lowvit.export.onnx.model import metadata
 from lowvit.export.onnx.skeleton import export_skeleton
 from lowvit.export.onnx.writing import DIALECTS
@@ -40,7 +39,7 @@ def check_fits(model: nn.Module, format: str) -> None:
     card, model = card_of(model), on_cpu(model)
     with evaluating(model):
         if format == "c":
-            trace_steps(model, card.preprocessing.shape)
+            Memory(program_of(model, card.preprocessing))
         elif format in DIALECTS:
             export_skeleton(model, probe(card, 2), DIALECTS[format].opset, fixes_batch=False)
 
@@ -51,7 +50,7 @@ def file_bytes(model: nn.Module, format: str) -> int:
     card, model = card_of(model), on_cpu(model)
     with evaluating(model):
         if format == "c":
-            program = fuse(trace_steps(model, card.preprocessing.shape))
+            program = program_of(model, card.preprocessing)
             return len(serialize(program, card, Memory(program))[0])
         if format in DIALECTS:
             skeleton = export_skeleton(model, probe(card, 2), DIALECTS[format].opset, fixes_batch=False)

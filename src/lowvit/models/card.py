@@ -56,6 +56,11 @@ class Preprocessing:
         return len(self.mean), *self.size
 
     @property
+    def resized(self) -> tuple[int, ...]:
+        """The sides before the centre is taken. One grows if the aspect ratio is kept."""
+        return tuple(max(math.floor(side / self.crop_pct + 1e-6), 1) for side in self.size)
+
+    @property
     def sufficient_side(self) -> int:
         """An image side beyond which more pixels no longer change the evaluation view visibly."""
         return 3 * max(self.size)

@@ -1,7 +1,5 @@
 """Resize uint8 images (height, width, 3) as a model's preprocessing says."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -41,8 +39,7 @@ def _without_far_ends(pixels: np.ndarray, target: list[int]) -> np.ndarray:
 
 def centre(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """The view that a model is evaluated on. A ``crop_pct`` above 1 leaves a black border, as in timm."""
-    height, width = preprocessing.size
-    target = [max(math.floor(side / preprocessing.crop_pct + 1e-6), 1) for side in (height, width)]
+    (height, width), target = preprocessing.size, list(preprocessing.resized)
     if preprocessing.crop_mode == "center":
         pixels = _without_far_ends(pixels, target)
         rows, columns = pixels.shape[:2]

@@ -19,7 +19,6 @@ from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.splits import open_splits
 from lowvit.errors import LowvitError, check_range
-from lowvit.export.c import building
 from lowvit.export.exporters import EXPORTERS
 from lowvit.export.sizes import SizedFormat, Sizes, file_bytes, stored_widths
 from lowvit.loading import load_torch_model
@@ -28,6 +27,7 @@ from lowvit.models.settings import ModelSettings
 from lowvit.paths import EXPORT_NAMES, LAST
 from lowvit.quant.entropy import block_weights, mean_bits
 from lowvit.quant.quantizer import MAX_BITS
+from lowvit.runtime import building
 from lowvit.tasks.table import task_of
 from lowvit.training import run_folder
 from lowvit.training.digest import labels_digest, model_digest

@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import ops
-from lowvit.export.c.memory import Memory, stride_of
-from lowvit.export.c.sources.model import Model, pointer
-from lowvit.export.c.steps import Attention, Linear, Program
-from lowvit.export.c.weights import CACHE_LINE
+from lowvit.export.c.matrices import CACHE_LINE
+from lowvit.export.c.memory import Memory
+from lowvit.export.c.operators.attention import Attention
+from lowvit.export.c.operators.linear import Convolution, Linear
+from lowvit.export.c.operators.step import Program
 from lowvit.export.exported import failed, is_close, is_rightly_rounded
 from lowvit.ops import functional as fn
 from lowvit.ops.operands import Layer
 from lowvit.ops.reference import Reference
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.running import outputs, sharing_copy
+from lowvit.runtime.model import Model, pointer
 
 _Seen = tuple[Tensor, Tensor | None]  # codes counted from the lowest, and each token's zero
 
@@ -43,18 +45,16 @@ class Stepper:
 
 
 def _input_codes(step: Linear, workspace: np.ndarray, memory: Memory) -> _Seen:
-    source, stride = step.source, stride_of(step.source)
-    codes = workspace[memory.starts[source] :][: step.rows * stride].reshape(-1, stride)[:, : source.width]
+    source, rows, start = step.source, step.read().reach, memory.starts[step.source]
+    codes = workspace[start:][: rows * source.stride].reshape(rows, -1)[:, : source.width]
     if not source.by_token:
         return torch.tensor(codes), None
-    tokens = workspace[memory.tokens_start(source) :][: 8 * step.rows].view(np.float32).reshape(-1, 2)
+    tokens = workspace[start + source.rows_bytes :][: 8 * rows].view(np.float32).reshape(-1, 2)
     return torch.tensor(codes), torch.tensor(tokens[:, 1:])
 
 
 def _attention_codes(step: Attention, stepper: Stepper, index: int) -> dict[str, _Seen]:
-    queries, keys = (len(view.table) // step.windows for view in (step.q, step.k))
-    features = step.target.width // step.heads
-    shapes = [(queries, features), (keys, features), (keys, features), (queries, keys)]
+    shapes = step.shapes().values()
     sizes = [rows * columns for rows, columns in shapes]
     witness = torch.zeros(step.windows, step.heads, sum(sizes), dtype=torch.uint8)
     stepper.run(index, witness.numpy())
@@ -70,7 +70,8 @@ def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor) -> Tenso
     own = fn.to_codes(x, grid)
     if waiting:
         (codes, zeros), ideal = waiting.popleft(), fn.in_steps(x, grid)
-        rows, low = codes.shape[-2], grid.lo
+        codes = codes[..., :: codes.shape[-1] // x.shape[-1]]  # a depthwise convolution may repeat its channels
+        codes, rows, low = codes.reshape(*x.shape[:-2], *codes.shape[-2:]), codes.shape[-2], grid.lo
         if zeros is not None and grid.offset is not None:  # a whole number of steps, which may round either way
             ideal_offsets = (quantizer.offset() * x.amin(-1, keepdim=True) / grid.step)[:rows]
             if not is_rightly_rounded(-zeros - grid.lo, ideal_offsets):
@@ -86,12 +87,19 @@ def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor) -> Tenso
 class _Adopting(Reference):
     """The back end that goes on with the library's codes, so that one flipped rounding does not spread."""
 
-    def __init__(self, model: nn.Module, seen: dict[tuple[str, str], deque[_Seen]]) -> None:
+    def __init__(self, model: nn.Module, seen: dict[tuple[str, str], deque[_Seen]], by_pixel: set[str]) -> None:
+        """``by_pixel`` names the convolutions whose codes have a row for each pixel."""
         self.names: dict[Any, str] = {layer: name for name, layer in quantized_layers(model).items()}
-        self.seen = seen
+        self.seen, self.by_pixel = seen, by_pixel
+
+    def qlinear(self, layer: Any, x: Tensor) -> Tensor:
+        if self.names[layer] not in self.by_pixel:
+            return super().qlinear(layer, x)
+        pixels = self.operand(layer, "input", layer.mixed(x).movedim(1, -1))
+        return layer.convolve(pixels.movedim(-1, 1), self.weight(layer).view(layer.weight.shape))
 
     def operand(self, layer: Layer, operand: str, x: Tensor, **options: Any) -> Tensor:
-        if operand == "weight":
+        if operand == "weight" or not layer.plan.specs:
             return super().operand(layer, operand, x, **options)
         name, rows = self.names[layer], x.reshape(-1, x.shape[-1]) if operand == "input" else x
         return _adopt(f"{name}.{operand}", self.seen[name, operand], layer.quantizer(operand), rows).view(x.shape)
@@ -99,18 +107,21 @@ class _Adopting(Reference):
 
 @torch.no_grad()
 def check_library(compiled: Model, program: Program, memory: Memory, model: nn.Module, image: Tensor) -> None:
+    if compiled.network.thread_bytes != memory.thread_bytes:
+        raise failed("a step needs more memory than model.c gives it")
     stepper, seen = Stepper(compiled, image), defaultdict[tuple[str, str], deque[_Seen]](deque)
     for index, step in enumerate(program.steps):
-        if isinstance(step, Attention):
+        if type(step) is Attention:
             for operand, codes in _attention_codes(step, stepper, index).items():
                 seen[step.name, operand].append(codes)
             continue
-        if isinstance(step, Linear):
+        if isinstance(step, Linear) and step.source.encoding:
             seen[step.name, "input"].append(_input_codes(step, stepper.workspace, memory))
         stepper.run(index)
 
     shadow = sharing_copy(model)
-    with ops.using(_Adopting(shadow, seen)):
+    by_pixel = {step.name for step in program.steps if isinstance(step, Convolution) and step.source.encoding}
+    with ops.using(_Adopting(shadow, seen, by_pixel)):
         reference = outputs(shadow, image[None])
     found, whole = compiled.named(stepper.floats), compiled(image.numpy())
     for name, expected in reference.items():

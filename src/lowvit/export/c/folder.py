@@ -1,8 +1,8 @@
 """Write the folder, once the library built from it has passed its check."""
 
-import inspect
 import json
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,45 +11,45 @@ from torch import nn
 
 from lowvit import files, seals
 from lowvit.console import log
-from lowvit.data import photos
 from lowvit.errors import FellShort, LowvitError
-from lowvit.export.c import building
 from lowvit.export.c.check import check_library
-from lowvit.export.c.fusing import fuse
-from lowvit.export.c.generating import generate
+from lowvit.export.c.generating import c_files
 from lowvit.export.c.memory import Memory
 from lowvit.export.c.model import CARD, KIND, is_c_export
+from lowvit.export.c.operators.step import Program
+from lowvit.export.c.program import program_of
 from lowvit.export.c.serializing import VERSION, serialize
-from lowvit.export.c.sources.model import Model
-from lowvit.export.c.steps import Program
-from lowvit.export.c.tracing import trace_steps
 from lowvit.export.c.weights import checksum_in
+from lowvit.export.wasm import web_files
 from lowvit.models.card import Card
 from lowvit.models.describing import probe
 from lowvit.quant.running import evaluating
+from lowvit.runtime import building
+from lowvit.runtime.model import Model
+from lowvit.tasks.table import task_of
+
+# Each format's code, and a file by which its folder is known.
+_CODE: dict[str, tuple[Callable[..., dict[str, bytes]], str]] = {
+    "c": (c_files, "model.c"),
+    "wasm": (web_files, "lowvit.wasm"),
+}
 
 
-def _with_blank_seal(name: str, text: bytes) -> bytes:
-    return f"{'//' if name.endswith(('.c', '.h')) else '#'} {seals.BLANK}\n".encode() + text
-
-
-def contents_of(program: Program, card: Card, memory: Memory) -> dict[str, bytes]:
+def contents_of(program: Program, card: Card, memory: Memory, format: str = "c") -> dict[str, bytes]:
     """The card is first, so that a folder whose writing was stopped is known as an export."""
     weights, sizes = serialize(program, card, memory)
     checksum = checksum_in(weights)
-    texts = building.sources_in(building.SOURCES, "run.c", "model.py") | generate(program, card, sizes, checksum)
-    reading_photos = inspect.getsource(photos).split('"""', 2)[2].strip()  # without its docstring
-    texts["model.py"] = texts["model.py"].replace(b"from lowvit.data.photos import read_photo", reading_photos.encode())
     described = {
         "lowvit_c_version": VERSION,
         "seal": seals.BLANK,
         "checksum": "{:016x}{:016x}".format(*checksum),
         "outputs": {name: shape for name, (_, shape) in program.outputs.items()},
+        "probabilities": {"classes": "softmax", "labels": "sigmoid"}.get(task_of(card).name),
     }
     return {
         CARD: json.dumps(described | card.to_json(), indent=1).encode(),
         "weights.bin": weights,
-        **{name: _with_blank_seal(name, text) for name, text in texts.items()},
+        **_CODE[format][0](program, card, sizes, checksum),
     }
 
 
@@ -61,12 +61,15 @@ def write_contents(contents: dict[str, bytes], folder: Path) -> None:
 
 
 @torch.no_grad()
-def write_folder(model: nn.Module, card: Card, folder: Path) -> Model:
+def write_folder(model: nn.Module, card: Card, folder: Path, format: str = "c") -> Model:
     if not (files.is_vacant(folder) or is_c_export(folder)):
-        raise LowvitError(f"{folder} exists and is not a C export. Give a new or an empty folder.")
+        raise LowvitError(f"{folder} exists and is not a C export or a WebAssembly one. Give a new or an empty folder.")
+    for other, (_, name) in _CODE.items():
+        if other != format and (folder / name).exists():
+            raise LowvitError(f"{folder} holds an export with --format {other}. Give a new or an empty folder.")
     with evaluating(model), torch.autocast("cpu", enabled=False):
-        program = fuse(trace_steps(model, card.preprocessing.shape))
-        contents = contents_of(program, card, memory := Memory(program))
+        program = program_of(model, card.preprocessing)
+        contents = contents_of(program, card, memory := Memory(program), format)
         for name in contents:
             seals.check_replaceable(folder / name, KIND)
         if tool := building.missing_tool():

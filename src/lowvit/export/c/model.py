@@ -10,11 +10,11 @@ from torch import Tensor
 from lowvit import files, seals
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.export.c import building
 from lowvit.export.c.serializing import VERSION
-from lowvit.export.c.sources.model import MOST_THREADS, Model
 from lowvit.export.exported import ExportedModel
 from lowvit.models.card import Card
+from lowvit.runtime import building
+from lowvit.runtime.model import MOST_THREADS, Model
 
 CARD = "card.json"
 KIND = seals.Kind("a C export")
@@ -31,7 +31,9 @@ def _from_its_own_code(folder: Path, trust_code: bool) -> Model:
             f"{folder} is from an earlier lowvit, and opening it would run its Makefile and its code. Export it again, "
             "or add --trust-code (trust_code=True in Python) if you would run it as a program."
         )
-    library = building.library_from(building.sources_in(folder, "model.c", "model.h"), "libmodel.so")
+    paths = [*(folder / name for name in ("Makefile", "model.c", "model.h")), *sorted(folder.glob("runtime/*.[ch]"))]
+    sources = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    library = building.library_from(sources, "libmodel.so")
     return runpy.run_path(str(folder / "model.py"))["Model"](folder, library)
 
 
@@ -53,8 +55,8 @@ class CModel(ExportedModel):
                 if not self.path.is_file():
                     raise FileNotFoundError(f"{self.path.name} is missing")
                 self.compiled = Model(folder, building.runtime())
-        if self.compiled.kernels == "plain":
-            log.warning("lowvit has no kernels for this processor, so %s runs in plain C, which is slow.", folder)
+        if self.compiled.kernels in ("plain", "portable"):
+            log.warning("lowvit has no kernels made for this processor, so %s runs more slowly.", folder)
 
     def named_outputs(self, images: Tensor) -> dict[str, Tensor]:
         threads = min(torch.get_num_threads(), MOST_THREADS)

@@ -8,17 +8,12 @@ from torch import Tensor
 
 from lowvit import seals
 from lowvit.export.c.coded import CodedParts
-from lowvit.export.c.steps import refused
+from lowvit.export.c.matrices import CACHE_LINE, GROUP, PANEL, RUN, padded, refused
 from lowvit.export.coding import narrowest_width
 from lowvit.quant.entropy import as_codes
 
-PANEL, GROUP, RUN, CACHE_LINE = 16, 4, 32, 64  # as in steps.h
 _START = b"lowvit weights\n\0" + seals.BLANK.encode().ljust(32, b"\0")  # of the header in steps.h
 _LARGEST_SUM = 2**15 - 1
-
-
-def padded(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def _pad(values: np.ndarray, *multiples: int) -> np.ndarray:
@@ -28,7 +23,7 @@ def _pad(values: np.ndarray, *multiples: int) -> np.ndarray:
 
 
 def pack_panel(codes: np.ndarray, bits: int) -> bytes:
-    """``codes`` is (PANEL, inputs). widen_runs in linear.h undoes this."""
+    """``codes`` is (PANEL, inputs). widen_runs in packing.h undoes this."""
     lifted = (codes.astype(np.int16) + 2 ** (bits - 1)).astype(np.uint8)
     groups = lifted.reshape(PANEL, -1, RUN // GROUP, GROUP).transpose(1, 2, 0, 3).reshape(-1, RUN // GROUP, CACHE_LINE)
     blocks, below = [], 0
@@ -40,23 +35,24 @@ def pack_panel(codes: np.ndarray, bits: int) -> bytes:
 
 
 def rounds_for_any(top: float, largest: float) -> int:
-    """Over how many groups pairs of products fit in 16 bits, for factors of up to these sizes."""
-    return int(_LARGEST_SUM // (2 * top * largest))
+    """Over how many groups pairs of products fit in 16 bits, for centred codes and factors of up to ``largest``."""
+    return int(_LARGEST_SUM // ((top + 1) * largest)) * (2 * top * largest <= _LARGEST_SUM)
 
 
 def rounds_for(top: int, codes: np.ndarray) -> np.ndarray:
-    """The same for each panel of known weights. Few are large and half are negative, so far more rounds are safe."""
-    pairs = _pad(codes, PANEL, GROUP).astype(np.int16)
-    pairs = pairs.reshape(len(pairs), -1, 2, 2)
-    sides = np.stack([side[..., 0] + side[..., 1] for side in (pairs.clip(min=0), (-pairs).clip(min=0))])
-    totals = np.pad(sides.cumsum(2, dtype=np.int32), [(0, 0), (0, 0), (1, 0), (0, 0)])
-    groups, found = pairs.shape[1], np.zeros(len(pairs) // PANEL, np.int32)
+    """The same for each panel of known weights. Few are large, so far more rounds are safe."""
+    pairs = _pad(codes, PANEL, GROUP).astype(np.int16).reshape(-1, PANEL, padded(codes.shape[1], GROUP) // GROUP, 2, 2)
+    first, second = pairs[..., 0], pairs[..., 1]
+    totals = np.pad((abs(first) + abs(second)).cumsum(2, dtype=np.int32), [(0, 0), (0, 0), (1, 0), (0, 0)])
+    groups, found = pairs.shape[2], np.zeros(len(pairs), np.int32)
     for rounds in sorted({-(-groups // parts) for parts in range(1, groups + 1)}, reverse=True):
-        sums = np.diff(totals[:, :, [*range(0, groups, rounds), groups]], axis=2).reshape(2, len(found), -1)
-        found[(found == 0) & (top * sums.max((0, 2)) <= _LARGEST_SUM)] = rounds
+        sums = np.diff(totals[:, :, [*range(0, groups, rounds), groups]], axis=2).max((1, 2, 3))
+        found[(found == 0) & ((top + 1) // 2 * sums <= _LARGEST_SUM)] = rounds
         if found.all():
             break
-    return found
+    # One pair is multiplied before anything is centred.
+    largest = np.maximum(abs(first + second), np.maximum(abs(first), abs(second))).max((1, 2, 3)).astype(np.int32)
+    return found * (top * largest <= _LARGEST_SUM)
 
 
 def fletcher(content: bytes) -> bytes:
@@ -87,6 +83,9 @@ class Weights:
 
     def floats(self, values: Tensor | None, multiple: int = PANEL) -> int:
         return 0 if values is None else self.add(_pad(values.numpy().astype("<f4"), multiple).tobytes())
+
+    def signed_bytes(self, values: Tensor) -> int:
+        return self.add(_pad(values.numpy(), PANEL).tobytes())
 
     def integers(self, values: Tensor | np.ndarray | None) -> int:
         return 0 if values is None else self.add(np.asarray(values, "<i4").tobytes())

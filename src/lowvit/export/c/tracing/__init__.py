@@ -1,0 +1,1 @@
+"""From one forward pass of a model to its steps."""

@@ -1,0 +1,6 @@
+// For a compiler without vector types.
+#include "scalars.h"
+
+#include "build.h"
+
+const kernel_set lowvit_plain = {"plain", run_step};

@@ -1,0 +1,48 @@
+# In your project: add_subdirectory(THIS_FOLDER), then target_link_libraries(YOUR_TARGET PRIVATE lowvit_model).
+# For a second model, set LOWVIT_MODEL to another name before adding its folder.
+cmake_minimum_required(VERSION 3.18)
+project(lowvit LANGUAGES C)
+option(LOWVIT_THREADS "Use pthreads" ON)
+if(NOT LOWVIT_MODEL)
+  set(LOWVIT_MODEL lowvit_model)
+endif()
+
+if(NOT TARGET lowvit)
+  file(GLOB sources runtime/*.c)
+  add_library(lowvit STATIC ${sources})
+  set_target_properties(lowvit PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
+  # Also in a debug build, where the kernels would crawl. The last two keep the bits of all kernels the same.
+  target_compile_options(lowvit PRIVATE -O2 -fno-math-errno -fno-fast-math -ffp-contract=off)
+  target_link_libraries(lowvit PUBLIC m)
+  if(LOWVIT_THREADS)
+    find_package(Threads REQUIRED)
+    target_link_libraries(lowvit PUBLIC Threads::Threads)
+  else()
+    target_compile_definitions(lowvit PRIVATE LOWVIT_NO_THREADS)
+  endif()
+
+  function(lowvit_add_kernels name)
+    target_sources(lowvit PRIVATE runtime/kernels/${name}.c)
+    set_source_files_properties(runtime/kernels/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  endfunction()
+
+  # The compiler knows its processor, which CMake may not when it cross-compiles.
+  include(CheckSymbolExists)
+  check_symbol_exists(__x86_64__ "stddef.h" LOWVIT_IS_X86_64)
+  check_symbol_exists(__aarch64__ "stddef.h" LOWVIT_IS_AARCH64)
+  lowvit_add_kernels(plain)
+  lowvit_add_kernels(portable)
+  if(LOWVIT_IS_X86_64)
+    lowvit_add_kernels(avx2 -mavx2)
+    lowvit_add_kernels(avx512 -mavx512f -mavx512bw -mavx512vnni)
+  elseif(LOWVIT_IS_AARCH64)
+    lowvit_add_kernels(neon)
+    lowvit_add_kernels(neon_dot -march=armv8.2-a+dotprod)
+    lowvit_add_kernels(neon_i8mm -march=armv8.2-a+i8mm)
+  endif()
+endif()
+
+add_library(${LOWVIT_MODEL} STATIC model.c)
+set_target_properties(${LOWVIT_MODEL} PROPERTIES C_STANDARD 11 POSITION_INDEPENDENT_CODE ON)
+target_include_directories(${LOWVIT_MODEL} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(${LOWVIT_MODEL} PUBLIC lowvit)

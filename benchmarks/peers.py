@@ -5,12 +5,13 @@ import os
 import statistics
 import time
 from functools import cache
+from types import SimpleNamespace
 
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")  # which turn their telemetry off
 
 import onnx
 import onnxruntime as ort
-from onnxruntime.quantization import QuantType, quant_pre_process, quantize_dynamic
+from onnxruntime.quantization import QuantType, quant_pre_process, quantize_dynamic, quantize_static
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from lowvit.export.onnx.model import open_session
@@ -23,6 +24,33 @@ def write_dynamic_int8(source, target, reduce_range=not HAS_VNNI):
     """Without VNNI, products of 8-bit weights can saturate, so ONNX Runtime advises 7 bits."""
     quant_pre_process(source, target, skip_symbolic_shape=True)
     quantize_dynamic(target, target, ["MatMul"], True, reduce_range, QuantType.QInt8)
+    return target
+
+
+def write_static_int8(source, target, images):
+    """Its convolutions and linear layers, which is faster than the dynamic kind for a model with many of the first."""
+    feeds = ({"images": image} for image in images.numpy()[:, None])
+    quant_pre_process(source, target, skip_symbolic_shape=True)
+    quantize_static(
+        target,
+        target,
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        op_types_to_quantize=["Conv", "MatMul", "Add", "Relu", "MaxPool"],
+        per_channel=True,
+        reduce_range=not HAS_VNNI,
+        activation_type=QuantType.QUInt8,
+    )
+    return target
+
+
+def write_litert(model, target, images):
+    """Dynamic int8 per channel, for XNNPACK."""
+    import litert_torch
+    from ai_edge_quantizer import quantizer, recipe
+
+    litert_torch.convert(model, (images[:1],)).export(str(target))
+    own = quantizer.Quantizer(str(target), recipe.dynamic_wi8_afp32())
+    target.write_bytes(own.quantize().quantized_model)
     return target
 
 
@@ -66,6 +94,13 @@ def in_openvino(path, threads):
     settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
     infer = openvino_core().compile_model(path, "CPU", settings).create_infer_request().infer
     return lambda images: {port.any_name: values for port, values in infer(images).items()}
+
+
+def in_litert(path, threads):
+    from ai_edge_litert.interpreter import Interpreter
+
+    run = Interpreter(str(path), num_threads=threads).get_signature_runner()
+    return lambda images: run(args_0=images)
 
 
 def take_turns(calls, rounds):

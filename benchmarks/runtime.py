@@ -1,9 +1,9 @@
-"""The C export's time and memory at batch 1, beside ONNX Runtime's float and dynamic int8 and OpenVINO's NNCF int8.
+"""The C export's time and memory at batch 1, beside the int8 of ONNX Runtime, OpenVINO and LiteRT.
 
-python benchmarks/runtime.py RUN... deit_tiny_patch16_224:4:4 [--threads 1 2] [--rounds 30]
+python benchmarks/runtime.py RUN... deit_tiny_patch16_224:4:4 [--threads 1 2] [--rounds 30] [--peers dynamic nncf]
 
 A timm name with two widths gets random weights and default calibration. All take turns in one process. Their files are
-kept in --cache, and --rounds 0 only makes them.
+kept in --cache, and --rounds 0 only makes them. The peer litert needs `pip install litert-torch`.
 """
 
 import argparse
@@ -11,18 +11,39 @@ import hashlib
 import re
 import statistics
 import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
 
+import peers
 import torch
-from peers import in_onnx_runtime, in_openvino, speedup, take_turns, write_dynamic_int8, write_nncf
 from PIL import Image
 
 import lowvit
 from lowvit.export.c.folder import write_folder
 from lowvit.models.build import build
 from lowvit.models.describing import probe
+from lowvit.quant.running import outputs
+
+# Each one's file, and what runs it.
+PEERS = {
+    "float": ("float.onnx", peers.in_onnx_runtime),
+    "dynamic": ("int8.onnx", peers.in_onnx_runtime),
+    "static": ("static.onnx", peers.in_onnx_runtime),
+    "nncf": ("nncf.xml", peers.in_openvino),
+    "litert": ("int8.tflite", peers.in_litert),
+}
+# What a session adds to a process that has already imported ONNX Runtime.
+_PEAK = """
+import re, sys, numpy, onnxruntime
+kilobytes = lambda name: int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+before, options = kilobytes("VmRSS"), onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
+session = onnxruntime.InferenceSession(sys.argv[1], options)
+session.run(None, {"images": numpy.zeros([1, *session.get_inputs()[0].shape[1:]], "float32")})
+print((kilobytes("VmHWM") - before) / 1024)
+"""
 
 
 def quantized(name, kept, **options):
@@ -36,31 +57,46 @@ def quantized(name, kept, **options):
     return lowvit.load(kept)
 
 
-def write_peers(card, folder):
+class Plain(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, images):
+        return tuple(outputs(self.model, images).values())
+
+
+def write_peer(name, card, folder):
     """From the architecture as published, without the layers that rotations add. Its weights are random."""
-    stock = build(card).eval()
-    lowvit.export_onnx(stock, folder / "float.onnx")
-    write_dynamic_int8(folder / "float.onnx", folder / "int8.onnx")
-    write_nncf(folder / "float.onnx", folder / "nncf.xml", probe(stock.card, 2))
+    source, target, images = folder / PEERS["float"][0], folder / PEERS[name][0], probe(card, 2)
+    writers = {
+        "float": lambda: lowvit.export_onnx(build(card).eval(), target),
+        "dynamic": lambda: peers.write_dynamic_int8(source, target),
+        "static": lambda: peers.write_static_int8(source, target, images),
+        "nncf": lambda: peers.write_nncf(source, target, images),
+        "litert": lambda: peers.write_litert(Plain(build(card)).eval(), target, images),
+    }
+    if not target.exists():
+        writers[name]()
 
 
 def folder_for(name, cache):
     return cache / re.sub(r"\W", "-", name)
 
 
-def peers_of(card, cache):
+def peers_of(card, cache, names=("dynamic",)):
     folder = cache / hashlib.sha256(repr(card).encode()).hexdigest()[:12]
-    if not (folder / "nncf.xml").exists():
-        write_peers(card, folder)
+    for name in "float", *names:
+        write_peer(name, card, folder)
     return folder
 
 
-def prepare(name, cache):
+def prepare(name, cache, names):
     """The folders of the C export and of its peers."""
     own = folder_for(name, cache)
     model = quantized(name, own.with_suffix(".safetensors"))
     write_folder(model, model.card, own)
-    return own, peers_of(model.card, cache)
+    return own, peers_of(model.card, cache, names)
 
 
 def peak_mebibytes(folder, size):
@@ -74,23 +110,25 @@ def peak_mebibytes(folder, size):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
-def compare(name, own, peers, thread_counts, rounds):
+def compare(name, own, folder, args):
     model, calls = lowvit.load(own), {}
-    image = probe(model.card, 1).numpy()
-    for threads in thread_counts:
-        calls[threads, "float"] = partial(in_onnx_runtime(peers / "float.onnx", threads), image)
-        calls[threads, "int8"] = partial(in_onnx_runtime(peers / "int8.onnx", threads), image)
-        calls[threads, "nncf"] = partial(in_openvino(peers / "nncf.xml", threads), image)
+    image, paths = probe(model.card, 1).numpy(), {peer: folder / PEERS[peer][0] for peer in args.peers}
+    for threads in args.threads:
+        calls |= {(threads, peer): partial(PEERS[peer][1](path, threads), image) for peer, path in paths.items()}
         calls[threads, "c"] = partial(model.compiled, image[0], threads)
-    times = take_turns(calls, rounds)
-    sizes = [path.stat().st_size / 1e6 for path in (peers / "float.onnx", peers / "int8.onnx", own / "weights.bin")]
-    peak = peak_mebibytes(own, model.card.preprocessing.size)
-    for threads in thread_counts:
+    times = peers.take_turns(calls, args.rounds)
+    in_ort = [path for path in paths.values() if path.suffix == ".onnx"]
+    theirs = min(float(subprocess.check_output([sys.executable, "-c", _PEAK, path])) for path in in_ort)
+    sizes = min(path.stat().st_size for path in in_ort) / 1e6, (own / "weights.bin").stat().st_size / 1e6
+    peaks = theirs, peak_mebibytes(own, model.card.preprocessing.size)
+    for threads in args.threads:
         medians = {kind: statistics.median(each) for (count, kind), each in times.items() if count == threads}
-        best = times[threads, min("int8", "nncf", key=medians.get)]
+        best = times[threads, min(set(args.peers) - {"float"}, key=medians.get)]
         cells = [f"{name}, {model.compiled.kernels}", threads, *(f"{ms:.1f}" for ms in medians.values())]
-        cells += [speedup(other, times[threads, "c"]) for other in (best, times[thread_counts[0], "c"])]
-        cells += [", ".join(f"{size:.1f}" for size in sizes), f"{peak:.1f}"]
+        cells += [
+            peers.speedup(best, times[threads, "c"]),
+            *("{:.1f}, {:.1f}".format(*pair) for pair in (sizes, peaks)),
+        ]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
@@ -100,13 +138,20 @@ def main():
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--cache", type=Path, default=Path("runs/runtime"))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["float", "dynamic", "static", "nncf"])
     args = parser.parse_args()
-    prepared = {name: prepare(name, args.cache) for name in args.models}
-    columns = ["Model", "Threads", "Float ms", "Dynamic int8", "NNCF int8", "C", "Speed over the best int8 (quartiles)"]
-    columns += ["Over C's first row", "MB: float, int8, C", "Peak MiB of run"]
+    prepared = {name: prepare(name, args.cache, args.peers) for name in args.models}
+    columns = [
+        "Model",
+        "Threads",
+        *(f"{peer} (ms)" for peer in args.peers),
+        "C",
+        "Speed over the best int8 (quartiles)",
+    ]
+    columns += ["MB: ONNX Runtime, C", "Peak MiB: ONNX Runtime, run"]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for name, folders in prepared.items() if args.rounds else ():
-        compare(name, *folders, args.threads, args.rounds)
+        compare(name, *folders, args)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowvit.export.c.matrices import CACHE_LINE, View, padded
+from lowvit.export.c.matrices import CACHE_LINE, RUN, View, padded
 from lowvit.export.c.operators.step import Step
 from lowvit.export.c.weights import rounds_for_any
 from lowvit.export.c.writer import Fields, Writer
@@ -59,6 +59,7 @@ class Attention(Step):
         keys, features, values = map(padded, (keys, features, values))
         parts = [_BATCH * features + CACHE_LINE, 3 * keys * (features + values), 4 * keys, 4 * values]
         parts += [4 * _BATCH * keys, _BATCH * keys + CACHE_LINE, 4 * _BATCH * max(keys, values)]
+        parts += [_BATCH * (2 * padded(max(keys, features), RUN) + CACHE_LINE)]
         return parts + [4 * queries * keys] * (self.biases is not None)
 
     def quantizers(self, writer: Writer) -> Fields:

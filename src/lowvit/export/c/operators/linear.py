@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional as F
 
-from lowvit.export.c.matrices import PANEL, RUN, Matrix, View, padded
+from lowvit.export.c.matrices import CACHE_LINE, PANEL, RUN, Matrix, View, padded
 from lowvit.export.c.operators.step import Step
 from lowvit.export.c.weights import rounds_for
 from lowvit.export.c.writer import FUNCTIONS, Fields, Writer
@@ -52,7 +52,8 @@ class Linear(Step):
         return rows > 0
 
     def scratch(self) -> list[int]:
-        return [3 * _STRIP * padded(self.weights.shape[1], RUN), 4 * _BLOCK * _STRIP]
+        inputs = padded(self.weights.shape[1], RUN)
+        return [3 * _STRIP * inputs, _BLOCK * (2 * inputs + CACHE_LINE), 4 * _BLOCK * _STRIP]
 
     def stored(self, writer: Writer) -> Fields:
         assert self.source.encoding

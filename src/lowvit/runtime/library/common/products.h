@@ -5,19 +5,34 @@
 #include "vectors.h"
 
 INLINE void tiles(product p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
+  uint8_t *const prepared_rows = p.prepared_rows;
+  const size_t room = row_room(p.groups * GROUP);
   int row = 0;
-  for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
+  // Several rows that are left over are quicker in a whole tile, which repeats some before them.
+  for (; rows >= TILE_ROWS && rows - row >= most(2, TILE_ROWS / 2); row += TILE_ROWS) {
+    row = least(row, rows - TILE_ROWS);
+    p.prepared_rows = prepared_rows + row * room;
     tile(&p, codes + row * p.code_stride, panel, sums + row * p.sum_stride, TILE_ROWS, panels);
-  for (; row < rows; row++)
+  }
+  for (; row < rows; row++) {
+    p.prepared_rows = prepared_rows + row * room;
     tile(&p, codes + row * p.code_stride, panel, sums + row * p.sum_stride, 1, panels);
+  }
+}
+
+static void prepare_rows(const product *p, const uint8_t *codes, int rows) {
+  const product own = *p; // which no store can change
+  for (int row = 0; row < rows; row++)
+    prepare_row(&own, codes + row * own.code_stride, own.prepared_rows + row * row_room(own.groups * GROUP));
 }
 
 static void prepare_panels(const product *p, int8_t *panel, int panels) {
-  const product own = *p; // which no store can change
+  const product own = *p;
   for (int i = 0; i < panels; i++)
     prepare(&own, panel + i * own.panel_stride);
 }
 
+// Both must be prepared.
 static void multiply(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
   int i = 0;
   for (; TILE_PANELS > 1 && i + TILE_PANELS <= panels; i += TILE_PANELS)

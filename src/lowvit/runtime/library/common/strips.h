@@ -18,12 +18,13 @@ static inline int chunk_rows(const linear_step *s, int bytes) {
 static inline int gathered_stride(const linear_step *s) { return padded(s->inputs + PIECE, CACHE_LINE) | CACHE_LINE; }
 
 typedef struct {
-  uint64_t panels, sums, gathered, end;
+  uint64_t panels, rows, sums, gathered, end;
 } strips_scratch;
 
 static inline strips_scratch scratch_for_strips(const linear_step *s, bool gathers) {
   strips_scratch at = {0};
   at.panels = take(&at.end, panel_room(padded(s->inputs, RUN)) * (STRIP / PANEL));
+  at.rows = take(&at.end, BLOCK * row_room(s->inputs));
   at.sums = take(&at.end, BLOCK_BYTES);
   at.gathered = take(&at.end, (uint64_t)gathers * (chunk_rows(s, CHUNK_BYTES) + BLOCK) * gathered_stride(s));
   return at;
@@ -62,7 +63,9 @@ static void multiply_strips(const worker *w, const linear_step *s, const convolu
   const uint32_t *starts = in_weights(w, s->panels);
   const int32_t *rounds = in_weights(w, s->rounds);
   const size_t base = s->is_decoded ? header_of(w->weights)->plain_bytes : 0;
-  product p = product_of(runs * RUN, convolution ? gathered_stride(s) : s->source.stride, STRIP, 0, s->top);
+  product p =
+      product_of(runs * RUN, convolution ? gathered_stride(s) : s->source.stride, STRIP, w->scratch + at.rows, 0);
+  p.top = s->top;
   p.groups = parts_of(s->inputs, GROUP);
   const int64_t tiles = parts_of(s->rows, TILE_ROWS);
   int last_chunk = -1, last_column = -1;
@@ -86,6 +89,10 @@ static void multiply_strips(const worker *w, const linear_step *s, const convolu
       const block b = {sums, {row, least(row + BLOCK, end)}, column, count * PANEL};
       fetch_weights(w, base + next + bytes / blocks * i, bytes / blocks);
       fetch_target(w, s, b);
+      p.rounds = INT32_MAX;
+      for (int panel = 0; panel < count; panel++)
+        p.rounds = least(p.rounds, rounds[column / PANEL + panel]);
+      prepare_rows(&p, codes + (size_t)(row - first) * p.code_stride, b.rows.end - row);
       for (int panel = 0; panel < count; panel += TILE_PANELS) { // kernels with wider tiles have no use for rounds
         p.rounds = rounds[column / PANEL + panel];
         multiply(&p, codes + (size_t)(row - first) * p.code_stride, panels + panel * p.panel_stride,

@@ -35,6 +35,9 @@ INLINE words broadcast_word(const void *from) {
   return (words)_mm256_set1_ps(word);
 }
 
+INLINE words halves_from(const uint8_t *from) {
+  return (words)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)from));
+}
 INLINE words dot_halves(words a, words b) { return (words)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE words dot_bytes(words codes, words weights) {
   return (words)_mm256_maddubs_epi16((__m256i)codes, (__m256i)weights);

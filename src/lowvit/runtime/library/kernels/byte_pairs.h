@@ -83,6 +83,16 @@ INLINE void medium_tile(const product *p, const uint8_t *codes, const int8_t *pa
   }
 }
 
+// As functions of their own, they keep all their addresses in registers.
+__attribute__((noinline)) static void whole_narrow_tile(const product *p, const uint8_t *codes, const int8_t *panel,
+                                                        int32_t *sums) {
+  narrow_tile(p, codes, panel, sums, TILE_ROWS);
+}
+
+__attribute__((noinline)) static void whole_halves_tile(const product *p, const int8_t *panel, int32_t *sums) {
+  halves_tile(p, panel, sums, TILE_ROWS);
+}
+
 INLINE void prepare(const product *p, int8_t *panel) {
   if (p->rounds >= FEWEST_ROUNDS)
     prepare_starts(p, panel);
@@ -90,12 +100,17 @@ INLINE void prepare(const product *p, int8_t *panel) {
     prepare_halves(p, panel);
 }
 
+INLINE void prepare_row(const product *p, const uint8_t *codes, uint8_t *to) {
+  if (!p->rounds)
+    prepare_halves_row(p, codes, to);
+}
+
 INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
   (void)panels;
   if (p->rounds >= FEWEST_ROUNDS)
-    narrow_tile(p, codes, panel, sums, rows);
+    rows == TILE_ROWS ? whole_narrow_tile(p, codes, panel, sums) : narrow_tile(p, codes, panel, sums, rows);
   else if (p->rounds)
     medium_tile(p, codes, panel, sums, rows);
   else
-    halves_tile(p, codes, panel, sums, rows);
+    rows == TILE_ROWS ? whole_halves_tile(p, panel, sums) : halves_tile(p, panel, sums, rows);
 }

@@ -1,8 +1,10 @@
 // What a set of kernels starts from. It defines the following, and then includes build.h.
 //
-//   LANES, floats, words   vectors of that many floats and uint32_t, with C's operators
-//   splat, smaller, larger, from_integers, from_bytes, store_low_bytes, swapped   as in scalars.h
-//   prepare(p, panel)      may derive anything from a panel, in `prepared` bytes after its start
+//   LANES, floats, words                        vectors of that many floats and uint32_t, with C's operators
+//   splat, smaller, larger, swapped,            as in scalars.h
+//   from_integers, from_bytes, store_low_bytes
+//   prepare(p, panel)                           may derive anything from a panel, `prepared` bytes after its start
+//   prepare_row(p, codes, prepared)             likewise for a row, given the fewest rounds of its panels
 //   tile(p, codes, panel, sums, rows, panels)   multiplies TILE_ROWS rows by TILE_PANELS panels, or fewer
 #ifndef LOWVIT_INTERFACE_H
 #define LOWVIT_INTERFACE_H
@@ -35,20 +37,23 @@
 #define UNROLLED
 #endif
 
-// Unsigned codes times signed panels. A vector may be read past the last row.
+// Unsigned codes times signed panels. A vector may be read past the last row. What is prepared from a panel or a row
+// may be twice as large as it.
 typedef struct {
   int code_stride, sum_stride;
-  size_t prepared, panel_stride; // in bytes. What is prepared may be twice as large as the panel.
+  size_t prepared, panel_stride; // in bytes
+  uint8_t *prepared_rows;
   int groups;
   int rounds; // groups over which pairs of products fit in 16 bits once the codes are centred, or 0 if one may not
   int top;    // the largest code
 } product;
 
 static inline size_t panel_room(int inputs) { return (size_t)3 * padded(inputs, PANEL) * PANEL; }
+static inline size_t row_room(int inputs) { return (size_t)2 * padded(inputs, RUN) + CACHE_LINE; }
 
-static inline product product_of(int inputs, int code_stride, int sum_stride, int rounds, int top) {
+static inline product product_of(int inputs, int code_stride, int sum_stride, uint8_t *prepared_rows, int rounds) {
   const size_t room = panel_room(inputs);
-  return (product){code_stride, sum_stride, room / 3, room, parts_of(inputs, GROUP), rounds, top};
+  return (product){code_stride, sum_stride, room / 3, room, prepared_rows, parts_of(inputs, GROUP), rounds, 0};
 }
 
 static inline int centre_of(const product *p) { return (p->top + 1) / 2; }

@@ -28,6 +28,8 @@ INLINE floats from_bytes(const uint8_t *from) {
   return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8(vreinterpretq_u8_s8(broadcast_group(from)))))));
 }
 
+INLINE void prepare_row(const product *p, const uint8_t *codes, uint8_t *to) { (void)p, (void)codes, (void)to; }
+
 // Where both factors must be signed, codes are centred. Their sums start from what that takes away.
 INLINE void prepare_starts(const product *p, int8_t *panel) {
   int32x4_t totals[4] = {0};

@@ -4,10 +4,11 @@
 #include "half_pairs.h"
 
 INLINE void prepare(const product *p, int8_t *panel) { prepare_halves(p, panel); }
+INLINE void prepare_row(const product *p, const uint8_t *codes, uint8_t *to) { prepare_halves_row(p, codes, to); }
 
 INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
-  (void)panels;
-  halves_tile(p, codes, panel, sums, rows);
+  (void)codes, (void)panels;
+  halves_tile(p, panel, sums, rows);
 }
 
 #include "build.h"

@@ -23,6 +23,7 @@ INLINE floats swapped(floats x, int distance) {
 }
 
 INLINE void prepare(const product *p, int8_t *panel) { (void)p, (void)panel; }
+INLINE void prepare_row(const product *p, const uint8_t *codes, uint8_t *to) { (void)p, (void)codes, (void)to; }
 
 INLINE void tile(const product *p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
   (void)panels;

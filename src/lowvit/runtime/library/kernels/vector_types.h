@@ -30,11 +30,15 @@ INLINE floats from_bytes(const uint8_t *from) {
 INLINE floats smaller(floats a, floats b) { return (floats)wasm_f32x4_pmin((v128_t)b, (v128_t)a); }
 INLINE floats larger(floats a, floats b) { return (floats)wasm_f32x4_pmax((v128_t)b, (v128_t)a); }
 INLINE words dot_halves(words a, words b) { return (words)wasm_i32x4_dot_i16x8((v128_t)a, (v128_t)b); }
+INLINE words halves_from(const uint8_t *from) { return (words)wasm_u16x8_load8x8(from); }
 #elif defined(__SSE2__)
 #include <emmintrin.h>
 INLINE floats smaller(floats a, floats b) { return _mm_min_ps(a, b); }
 INLINE floats larger(floats a, floats b) { return _mm_max_ps(a, b); }
 INLINE words dot_halves(words a, words b) { return (words)_mm_madd_epi16((__m128i)a, (__m128i)b); }
+INLINE words halves_from(const uint8_t *from) {
+  return (words)_mm_unpacklo_epi8(_mm_loadl_epi64((const void *)from), _mm_setzero_si128());
+}
 #define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
 #else
 INLINE floats chosen(integers first, floats a, floats b) {
@@ -44,6 +48,13 @@ INLINE floats smaller(floats a, floats b) { return chosen(a < b, a, b); }
 INLINE floats larger(floats a, floats b) { return chosen(a > b, a, b); }
 INLINE words dot_halves(words codes, words b) {
   return (codes & 0xffff) * (words)((integers)(b << 16) >> 16) + (codes >> 16) * (words)((integers)b >> 16);
+}
+INLINE words halves_from(const uint8_t *from) {
+  typedef uint8_t eight_bytes __attribute__((vector_size(8)));
+  typedef uint16_t eight_halves __attribute__((vector_size(16)));
+  eight_bytes bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return (words) __builtin_convertvector(bytes, eight_halves);
 }
 #endif
 #ifndef KEEP_IN_REGISTER

@@ -8,7 +8,7 @@ typedef struct {
 } head_grids;
 
 typedef struct {
-  uint64_t queries, keys, values, key_shifts, means, biases, logits, weights, sums, end;
+  uint64_t queries, rows, keys, values, key_shifts, means, biases, logits, weights, sums, end;
 } attention_scratch;
 
 static inline attention_scratch scratch_for_attention(const attention_step *s) {
@@ -16,6 +16,7 @@ static inline attention_scratch scratch_for_attention(const attention_step *s) {
   const uint64_t values = padded(value_features_of(s), PANEL);
   attention_scratch at = {0};
   at.queries = take(&at.end, QUERY_BATCH * features + CACHE_LINE);
+  at.rows = take(&at.end, QUERY_BATCH * row_room(most(s->features, s->keys)));
   at.keys = take(&at.end, keys / PANEL * panel_room(s->features));
   at.values = take(&at.end, values / PANEL * panel_room(s->keys));
   at.key_shifts = take(&at.end, sizeof(float) * keys);
@@ -79,6 +80,7 @@ static void prepare_keys(const head *h, const float *k) {
   }
   prepare_panels(&h->logit_product, h->key_panels, h->keys / PANEL);
   memset(h->queries, 1, h->features);
+  prepare_rows(&h->logit_product, h->queries, 1);
   multiply(&h->logit_product, h->queries, h->key_panels, h->sums, 1, h->keys / PANEL);
   const float share = -h->grids.q.zero * h->unit;
   for (int key = 0; key < h->keys; key += LANES)
@@ -171,6 +173,7 @@ static void attend(const head *h, const float *q, int first, int count, float *t
   const encoder e = encoder_for(h->grids.q);
   for (int r = 0; r < count; r++)
     encode_row(q + r * s->q.stride, features, e, h->queries + r * h->features);
+  prepare_rows(&h->logit_product, h->queries, count);
   multiply(&h->logit_product, h->queries, h->key_panels, h->sums, count, keys / PANEL);
 
   float peaks[QUERY_BATCH], shares[QUERY_BATCH], code_sums[QUERY_BATCH];
@@ -190,6 +193,7 @@ static void attend(const head *h, const float *q, int first, int count, float *t
                           : encode_weights(weights, keys, factor, softmax.high, codes, false);
   }
 
+  prepare_rows(&h->value_product, h->weights, count);
   multiply(&h->value_product, h->weights, h->value_panels, h->sums, count, h->values / PANEL);
   const float *means = h->means;
   for (int r = 0; r < count; r++, target += s->target.stride) {
@@ -217,8 +221,8 @@ static head head_in_scratch(const worker *w, const attention_step *s) {
       .keys = keys,
       .features = features,
       .values = values,
-      .logit_product = product_of(s->features, features, keys, s->logit_rounds, 0),
-      .value_product = product_of(s->keys, keys, values, s->value_rounds, 0),
+      .logit_product = product_of(s->features, features, keys, w->scratch + at.rows, s->logit_rounds),
+      .value_product = product_of(s->keys, keys, values, w->scratch + at.rows, s->value_rounds),
       .queries = w->scratch + at.queries,
       .weights = w->scratch + at.weights,
       .key_panels = (int8_t *)(w->scratch + at.keys),

@@ -174,6 +174,13 @@ class Shuffled(nn.Module):
         return {"tokens": self.second(self.between(self.first(x), x, self.norm))}
 
 
+def changed_in_place(y, x, norm):
+    y[..., :2] += x[..., 5:7]
+    y[:, 3:].mul_(2)
+    y[:, 0] = x[:, 1]
+    return y
+
+
 @pytest.mark.parametrize(
     "between",
     [
@@ -188,8 +195,11 @@ class Shuffled(nn.Module):
         lambda y, x, norm: F.gelu(y.relu() + x),
         lambda y, x, norm: y.roll(7, 2) - x.amax(1, keepdim=True) - x.mean(2, keepdim=True),
         lambda y, x, norm: y * (y * y).mean(2, keepdim=True).add(0.1).rsqrt() - y.roll(1, 1),
+        lambda y, x, norm: 0.9 * y.relu() ** 2 - x * x,
+        lambda y, x, norm: y.max(1, keepdim=True).values + x,
+        changed_in_place,
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_moves_of_tokens_in_a_model_of_ones_own(between, tmp_path):
     torch.manual_seed(0)

@@ -44,6 +44,7 @@ def contents_of(program: Program, card: Card, memory: Memory, format: str = "c")
         "seal": seals.BLANK,
         "checksum": "{:016x}{:016x}".format(*checksum),
         "outputs": {name: shape for name, (_, shape) in program.outputs.items()},
+        "output_names": list(program.outputs),  # JavaScript would sort keys that are numbers
         "probabilities": {"classes": "softmax", "labels": "sigmoid"}.get(task_of(card).name),
     }
     return {

@@ -111,7 +111,8 @@ class Model {
     this.#bytes(this.#end, rgba.length).set(rgba);
     this.#check(this.#library.run(this.#end, photo.width, photo.height, this.#outputs, this.#workspace));
     let start = this.#outputs;
-    const named = Object.entries(this.#card.outputs).map(([name, shape]) => {
+    const named = this.#card.output_names.map((name) => {
+      const shape = this.#card.outputs[name];
       const count = shape.reduce((a, b) => a * b, 1);
       const data = new Float32Array(this.#library.memory.buffer, start, count).slice();
       start += 4 * count;

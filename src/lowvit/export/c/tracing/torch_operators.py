@@ -115,6 +115,8 @@ def _unary(recorder: Recorder, call: Call, x: Tensor) -> Value | None:
         return size.to_the(0.5)
     if op in ("mean", "amax") and args and 0 < len(args[0]) < x.ndim:
         return recorder.pooled(x, args[0], "MEAN" if op == "mean" else "LARGEST").reshape(call.result.shape)
+    if op == "max" and args and x.ndim > 1:
+        return recorder.pooled(x, [args[0]], "LARGEST").reshape(call.result[0].shape)
     if op in RESAMPLING and x.ndim == 4 and len(x) == 1:
         return resampled(recorder, x, lambda images: tree_leaves(call.on(images))[0], takes_largest="max" in op)
     if op == "convolution":
@@ -125,10 +127,15 @@ def _unary(recorder: Recorder, call: Call, x: Tensor) -> Value | None:
 def steps_for(recorder: Recorder, call: Call) -> Any:
     """The value of the result, or of each of them. None for an operator that no step does."""
     op, (first, *others) = call.op, call.args
+    for x in tree_leaves(call.args) if op not in ("mean", "sum") else ():
+        if isinstance(square := call.values(x), Size) and square.axis is None:
+            call.addresses(x)  # it is not on its way to a norm
     if op in ("cat", "stack"):
         return _joined(call)
     if op in ("add", "sub", "rsub", "mul", "div"):
         return _binary(recorder, call)
+    if op == "copy" and call.values(first) is not None:
+        return call.addresses(others[0]).expand(first.shape)
     if op == "addmm" and first.ndim == 1 and not call.kwargs and call.values(first) is call.values(others[1]) is None:
         return layers.float_linear(recorder, call.addresses(others[0]), others[1].T, first)
     if (value := call.values(first)) is None or any(call.values(leaf) is not None for leaf in tree_leaves(others)):

@@ -17,7 +17,9 @@ from lowvit.export.c.operators.step import Program
 from lowvit.export.c.tracing import arithmetic, layers
 from lowvit.export.c.tracing.attention import Logits, attention
 from lowvit.export.c.tracing.recorder import Recorder
+from lowvit.export.c.tracing.sizes import Size
 from lowvit.export.c.tracing.torch_operators import Call, Value, steps_for
+from lowvit.models.structure.flow import MOVES
 from lowvit.ops.reference import Reference
 from lowvit.quant.layers import QConv2d, quantized_layers
 from lowvit.quant.running import hooked, outputs, sharing_copy
@@ -56,6 +58,8 @@ class _Tracer(TorchDispatchMode):
             return self.recorder.constant(x.reshape(-1, x.shape[-1])).view(x.shape)
         if isinstance(value, arithmetic.Sum):
             value = self.values[x] = arithmetic.computed(self.recorder, value)
+        if isinstance(value, Size) and value.axis is None:
+            value = self.values[x] = arithmetic.combined(self.recorder, value.x, value.x, "MULTIPLY")
         if not isinstance(value, Tensor):
             raise refused(f"{self.recorder.name}, which uses a part of a norm or of an attention on its own")
         return value
@@ -72,7 +76,20 @@ class _Tracer(TorchDispatchMode):
         if found is None:
             raise refused(f"the operator {op.strip('_')} in {self.recorder.name}")
         self.values.update(zip(tree_leaves(result), found if isinstance(found, list) else [found], strict=False))
+        if func.overloadpacket.__name__ == f"{op}_" and op not in MOVES:
+            self.update_views_of(result)
         return result
+
+    def update_views_of(self, changed: Tensor) -> None:
+        """A change in place shows in every tensor that shares its memory."""
+        storage = changed.untyped_storage()
+        others = [x for x in self.values if x is not changed and x.untyped_storage() is storage]
+        if others and not isinstance(self.values[changed], Logits):
+            slots = torch.full((storage.nbytes() // changed.element_size(),), -1)
+            slots.as_strided(changed.shape, changed.stride(), changed.storage_offset()).copy_(self.addresses(changed))
+            for x in others:
+                new = slots.as_strided(x.shape, x.stride(), x.storage_offset())
+                self.values[x] = new.where(new >= 0, self.addresses(x))
 
     def activation(self, function: str, x: Tensor) -> Tensor:
         with self.muted():

@@ -123,10 +123,10 @@ def test_a_limit_that_the_images_cannot_show_is_told_before_the_slow_part(search
 
 
 def test_a_model_that_c_cannot_run_is_refused_before_the_slow_part(search, tmp_path, monkeypatch):
-    save_family("segformer", tmp_path / "segformer")
+    lowvit.save(tiny(classes=(), act_layer="mish"), tmp_path / "mish")
     monkeypatch.delattr(new_run, "calibrate")
-    with pytest.raises(LowvitError, match="The C export cannot run the convolution"):
-        search("--min-cosine 0.9 --format c", tmp_path / "segformer")
+    with pytest.raises(LowvitError, match="The C export cannot run the operator mish"):
+        search("--min-cosine 0.9 --format c", tmp_path / "mish")
 
 
 @pytest.mark.parametrize(

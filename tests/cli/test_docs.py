@@ -27,7 +27,7 @@ from lowvit.tasks.table import TASKS
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md", "docs/resuming.md"]
-PAGES += ["docs/c.md"]
+PAGES += ["docs/c.md", "docs/web.md"]
 WITH_RUN = PAGES[3:]
 PAGES += ["docs/models.md", "docs/walkthrough.md", "docs/search.md", "docs/quantize.md"]
 

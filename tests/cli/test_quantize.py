@@ -100,14 +100,22 @@ def test_another_run_is_not_taken_for_its_own(quantize, model_file, data, tmp_pa
 
 
 def test_c_is_refused_before_calibration_or_by_default_gives_way_to_packed(quantize, tmp_path, monkeypatch):
-    save_family("segformer", tmp_path / "segformer")
-    with monkeypatch.context() as patch, pytest.raises(LowvitError, match="The C export cannot run the convolution"):
+    lowvit.save(tiny(classes=(), act_layer="mish"), tmp_path / "mish")
+    with monkeypatch.context() as patch, pytest.raises(LowvitError, match="The C export cannot run the operator mish"):
         patch.delattr(new_run, "calibrate")
-        quantize("--format c", tmp_path / "segformer")
-    printed = quantize("--bits 5", tmp_path / "segformer")
+        quantize("--format c", tmp_path / "mish")
+    printed = quantize("--bits 5", tmp_path / "mish")
     assert "The C export cannot run" in printed and "--format packed" in printed
     cli("export", tmp_path / "run", "--out", tmp_path / "m.safetensors")
     assert summary(tmp_path / "run")["scores"]["last"]["cosine"] > 0.99
+
+
+@pytest.mark.parametrize("family", ["segformer", "detr"])
+def test_coded_convolutions_go_to_c_at_the_size_that_was_printed(family, quantize, tmp_path):
+    save_family(family, tmp_path / family)
+    printed = quantize("--bits 5", tmp_path / family)
+    cli("export --format c", tmp_path / "run", "--out", tmp_path / "c")
+    assert "--format c" in printed and megabytes((tmp_path / "c/weights.bin").stat().st_size) in printed
 
 
 def test_a_detector_is_judged_by_its_loss(quantize, tmp_path):

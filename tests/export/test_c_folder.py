@@ -195,11 +195,11 @@ def test_the_manuals_example_gives_the_logits(exported, tmp_path):
         folder, "cc", "-shared", "-fPIC", "example.c", "model.c", building.runtime(), "-o", "own.so"
     ).stderr
     compiled, logits = lowvit.load(folder).compiled, np.zeros(3, np.float32)
-    pixels, weights = write_ppm(folder / "image.ppm", (SIDE, SIDE)), compiled.weights
+    pixels, weights = write_ppm(folder / "image.ppm", (31, 40)), compiled.weights
     assert not ctypes.CDLL(str(folder / "own.so")).classify(
-        pointer(weights), ctypes.c_size_t(len(weights)), pointer(pixels), pointer(logits)
+        pointer(weights), ctypes.c_size_t(len(weights)), pointer(pixels), 40, 31, pointer(logits)
     )
-    np.testing.assert_array_equal(logits, compiled(pixels)["logits"])
+    np.testing.assert_array_equal(logits, compiled.photo(pixels)["logits"])
 
 
 def test_calls_run_at_once(exported):

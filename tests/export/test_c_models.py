@@ -97,6 +97,7 @@ RELATIVES = {
     "pit_ti_224": {"img_size": 64, "depth": [1, 1, 1], "base_dims": [8, 8, 8]},
     "xcit_nano_12_p16_224": {"img_size": 64, "depth": 1, "embed_dim": 16},
     "davit_tiny": {"depths": (1, 1, 1, 1), "embed_dims": (24, 24, 24, 24)},
+    "sret_t": {"img_size": 64},
     "aimv2_large_patch14_224": {"img_size": 64, "patch_size": 16, "embed_dim": 16, "depth": 1, "num_heads": 2},
 }
 

@@ -129,7 +129,8 @@ class Model {
     const logits = [...outputs.logits.data];
     const largest = logits.reduce((a, b) => Math.max(a, b));
     const total = logits.reduce((sum, logit) => sum + Math.exp(logit - largest), 0);
-    const share = (logit) => (probabilities === "softmax" ? Math.exp(logit - largest) / total : 1 / (1 + Math.exp(-logit)));
+    const share = (logit) =>
+      probabilities === "softmax" ? Math.exp(logit - largest) / total : 1 / (1 + Math.exp(-logit));
     const all = logits.map((logit, index) => ({ index, name: this.classes[index], probability: share(logit) }));
     return all.sort((a, b) => logits[b.index] - logits[a.index]).slice(0, count);
   }

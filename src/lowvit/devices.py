@@ -6,11 +6,13 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
 
 from lowvit.errors import LowvitError
+from lowvit.torch_private import HAS_BF16
 
 
 def current() -> torch.device:
@@ -72,6 +74,31 @@ def mixed_precision(device: torch.device) -> AbstractContextManager:
 
 
 @contextmanager
+def _onednn_matmul(precision: str) -> Iterator[None]:
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+@cache
+def _onednn_keeps_float32() -> bool:
+    """Allowed to round to bf16, it does so only for Intel's AMX. One product shows that this still holds."""
+    values = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    with _onednn_matmul("bf16"), torch.autocast("cpu", enabled=False):
+        return HAS_BF16 and torch.equal(values @ torch.eye(256).to(values), values)
+
+
+@contextmanager
+def quick_float32() -> Iterator[None]:
+    """Have oneDNN multiply float32 matrices where that loses nothing. MKL takes three times as long on AMD's Zen 5."""
+    with _onednn_matmul("bf16") if _onednn_keeps_float32() else nullcontext():
+        yield
+
+
+@contextmanager
 def true_float32() -> Iterator[None]:
     """Turn off TF32 and its kin. Recent GPUs use it for convolutions unasked, and it keeps only 10 bits."""
     backends: Any = torch.backends
@@ -88,7 +115,8 @@ def true_float32() -> Iterator[None]:
             torch.set_float32_matmul_precision("highest")
         for kind in kinds:
             kind.fp32_precision = "ieee"
-        yield
+        with quick_float32():
+            yield
 
 
 @contextmanager

@@ -146,6 +146,16 @@ def test_torchs_older_switches_can_be_read_and_are_put_back():
     assert switches() == before
 
 
+@pytest.mark.parametrize("context", [devices.true_float32, devices.quick_float32])
+def test_quick_products_keep_every_digit_of_float32(context):
+    left, right = torch.randn(2, 3, 200, 384, generator=torch.Generator().manual_seed(0))
+    exact, before = left.double() @ right.double().mT, torch.backends.mkldnn.matmul.fp32_precision
+    with context():
+        found = left @ right.mT, F.linear(left[0], right[0], torch.zeros(200))
+    assert (found[0] - exact).abs().max() < 1e-3 and (found[1] - exact[0]).abs().max() < 1e-3  # bf16 is off by 0.2
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
 def test_a_gpu_that_torch_has_no_code_for_is_named(monkeypatch):
     answers = {"is_available": True, "device_count": 1, "get_arch_list": ["sm_75", "sm_100a", "compute_120"]}
     for name, answer in answers.items():

@@ -103,6 +103,7 @@ def _fill(
 
 
 @torch.no_grad()
+@devices.quick_float32()
 def label(
     teacher: nn.Module,
     name: str,

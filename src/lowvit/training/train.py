@@ -143,6 +143,7 @@ def _check_teachers(
         state.teacher_digest = digest
 
 
+@devices.quick_float32()
 def train_from_checkpoint(
     job: Job, training: ImageSet, validation: ImageSet, device: torch.device, scores_int8: bool = False
 ) -> Summary:

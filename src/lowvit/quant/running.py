@@ -72,7 +72,8 @@ def outputs(model: nn.Module, images: Tensor) -> Outputs:
     """Every tensor that ``model`` gives for ``images``, under the name that it has in an ONNX export."""
     network: Any = model
     if hasattr(network, "named_outputs"):
-        return network.named_outputs(images)
+        with rotated(needs_no_twin(model)):
+            return network.named_outputs(images)
     if has_timm_halves(network) and getattr(network, "num_classes", None) == 0:
         with rotated(needs_no_twin(model)):
             tokens = network.forward_features(images)

@@ -71,7 +71,7 @@ def main():
     report("calibrated")
     options, batch = OptimizerOptions(lr=args.lr), defaults.batch_size(teacher, 1, CPU)
     optimizer = build_optimizer(parameter_groups(student, options, []), options)
-    objective = Objective(student.train(), teacher, teacher, task, 1.0, float(task.reads_labels))
+    objective = Objective(student.train(), teacher, teacher, task, 1.0, float(task.classifies))
     cropper = CropOptions().for_images(training, view.size, keeps_detail=True)
     batches = TrainingBatches(Reader(training, data), Order(len(training), batch, 0), cropper, view)
     schedule, step = ByTheClock(args.lr, 60 * args.minutes), 0

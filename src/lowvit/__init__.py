@@ -8,6 +8,7 @@ from lowvit.errors import LowvitError
 if TYPE_CHECKING:
     from lowvit.api.jobs import evaluate, train
     from lowvit.api.own_loop import Regulariser, param_groups
+    from lowvit.api.predicting import predict, transform
     from lowvit.api.quantizing import quantize
     from lowvit.compiling.blocks import compile
     from lowvit.export.exporters import export_onnx, save
@@ -23,9 +24,11 @@ __all__ = [
     "load",
     "outputs",
     "param_groups",
+    "predict",
     "quantize",
     "save",
     "train",
+    "transform",
 ]
 __version__ = "0.1.0"
 
@@ -38,9 +41,11 @@ _HOMES = {
     "load": "loading",
     "outputs": "quant.running",
     "param_groups": "api.own_loop",
+    "predict": "api.predicting",
     "quantize": "api.quantizing",
     "save": "export.exporters",
     "train": "api.jobs",
+    "transform": "api.predicting",
 }
 
 

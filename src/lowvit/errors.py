@@ -4,6 +4,9 @@ import difflib
 import math
 import re
 from collections.abc import Iterable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 
 class LowvitError(Exception):
@@ -15,6 +18,13 @@ FELL_SHORT = 3  # the exit status
 
 class FellShort(LowvitError):
     """A job wrote its result, but that does not serve its purpose, or could not be checked."""
+
+
+def optional(module: str, who: str, extra: str = "") -> Any:
+    """Import a library that only some users need. ``who`` starts the sentence that says so."""
+    if not find_spec(module):
+        raise LowvitError(f"{who} needs {module}. Run `pip install 'lowvit[{extra or module}]'`.")
+    return import_module(module)
 
 
 def flag(field: str) -> str:

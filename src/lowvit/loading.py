@@ -26,7 +26,7 @@ from lowvit.models.build import classifier_names, from_timm, rebuilt, replace_cl
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
 from lowvit.models.hub import download
-from lowvit.models.huggingface import Changes, from_folder
+from lowvit.models.huggingface import Changes, from_folder, holds_model
 from lowvit.models.settings import OF_TRAINING, ModelSettings, check_known, settled
 from lowvit.models.transformers_models import is_transformers_model
 from lowvit.options import options_from
@@ -71,7 +71,7 @@ def _open(name: str, changes: Changes, pretrained: bool, into: nn.Module | None 
                 return _open_stored(file, changes, into)
         if is_c_export(path):
             return _open_stored(path, changes, into)
-        if (path / "config.json").exists():
+        if holds_model(path):
             return from_folder(path, changes)
         if inner := sorted((c.parent for c in path.glob("*/config.json")), key=lambda p: (len(p.name), p.name)):
             raise LowvitError(f"{path} holds models in subfolders. Give one of them, such as {inner[-1]}.")

@@ -7,9 +7,10 @@ import matplotlib as mpl
 
 from lowvit import seals
 from lowvit.analysis import figures
+from lowvit.analysis.examples import examples
 from lowvit.analysis.run import Run
 from lowvit.analysis.search import frontier
-from lowvit.console import command_line
+from lowvit.console import command_line, log
 from lowvit.errors import LowvitError
 from lowvit.paths import PACKED
 
@@ -27,6 +28,11 @@ def write_report(folders: list[Path], out: Path) -> None:
         raise LowvitError(
             "These runs are scored in different ways, so they cannot be compared. Report each on its own."
         )
+    shown, no_examples = [], None
+    try:
+        shown = examples(folders[0], first.model)
+    except LowvitError as error:
+        log.warning("%s", no_examples := f"The run's photos cannot be shown. {error}")
     export = "export", folders[0], "--out", folders[0] / PACKED
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -37,6 +43,8 @@ def write_report(folders: list[Path], out: Path) -> None:
             run=first,
             runs=runs,
             next_command=command_line(*export) if first.layers and not (first.near_chance or first.search) else None,
+            examples=shown,
+            no_examples=no_examples,
             frontier=frontier,
             frontier_chart=first.search and figures.search_frontier(first.search),
             trade_off=figures.trade_off(runs) if len(runs) > 1 else None,

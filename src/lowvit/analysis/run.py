@@ -44,6 +44,7 @@ class Run:
         self.search = search if search and search.exported else None  # once it is finished
         self.drop_in_words = run_drop_in_words(self.summary)
         self.near_chance = run_chance_in_words(self.summary, len(self.card.classes))
+        self.remark = self.task.remark(self.shown, self.card)
         self.setback = training_in_words(self.summary, "calibrated start" if layers else "start")
 
     def classes_that_fell(self) -> list[ClassChange]:

@@ -13,7 +13,7 @@ from lowvit.quant.blocks import blocks_of, within
 from lowvit.quant.layers import EDGE_ROLES, quantized_layers
 from lowvit.quant.quantizer import Quantizer, set_enabled
 from lowvit.quant.running import Outputs, hooked, outputs
-from lowvit.tasks.task import Task
+from lowvit.tasks.task import Task, joined
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,7 @@ class Probe:
     def _score(self, predicted: list[Outputs]) -> float:
         """The task's headline."""
         measures = list(map(self.task.measure, predicted, self.expected, self.labels))
-        joined = {name: torch.cat([batch[name] for batch in measures]).cpu() for name in measures[0]}
-        return self.task.score(joined, card_of(self.model))[self.task.headline]
+        return self.task.headline_of(joined(measures), card_of(self.model))
 
     def measure(self, part: Part) -> dict[str, Any]:
         def one_head(quantizer: nn.Module, args: tuple, output: Tensor) -> Tensor:

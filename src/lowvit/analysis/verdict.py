@@ -4,7 +4,7 @@ from lowvit.paths import LAST
 from lowvit.tasks.drop import drop_in
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score, Task
-from lowvit.training.chance import blind_score, is_near_chance
+from lowvit.training.chance import is_near_chance
 from lowvit.training.state import Summary, chosen_score, headline_drop
 
 _FEWEST = 5  # images. A sound model may miss most of fewer.
@@ -18,7 +18,7 @@ def drop_in_words(task: Task, score: Score, labelled: bool, judge: str) -> str |
         return None
     column = task.columns[task.headline]
     margin, images = f"± {column.show(drop.margin)}", f"{score['images']:,} images"
-    if not (labelled and task.reads_labels):
+    if not labelled:
         value = column.show(score.get(task.headline, 100 - drop.size))
         found = f"{column.in_sentence} {value} {margin}{column.unit}"
         return f"Against the outputs of {judge}, it has {found} (95% interval on {images})."
@@ -43,7 +43,7 @@ def run_drop_in_words(summary: Summary) -> str | None:
 
 
 def chance_in_words(task: Task, score: Score, classes: int, who: str = "The model") -> str | None:
-    blind = blind_score(task, score, classes)
+    blind = task.blind(score, classes)
     if blind is None or score.get("images", _FEWEST) < _FEWEST or not is_near_chance(blind.found, blind.guessed):
         return None
     column, scale = task.columns[blind.name], 100 if task.columns[blind.name].unit else 1

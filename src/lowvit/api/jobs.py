@@ -44,9 +44,9 @@ def _card_for(model: nn.Module, settings: ModelSettings, must_rebuild: bool) -> 
 
 
 @contextmanager
-def _with_settings(model: nn.Module, settings: ModelSettings) -> Iterator[nn.Module]:
+def with_settings(model: nn.Module, settings: ModelSettings, function: str) -> Iterator[nn.Module]:
     """Afterwards, the model is described as it was before."""
-    check_fit_for_memory(settings, "evaluate")
+    check_fit_for_memory(settings, function)
     before = vars(model).get("card")
     try:
         yield with_card(model, settled(_card_for(model, settings, must_rebuild=False), settings))
@@ -90,7 +90,7 @@ def train(
 
 def evaluate(
     model: Model, data: Any, *, reference: Model | None = None, trust_code: bool = False, **options: Any
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """The scores of ``lowvit eval --json``, whose other flags are ``options``. A model in memory stays on its device.
 
     ``data`` is a path or a map-style data set. ``reference`` is the float model to compare with.
@@ -103,7 +103,7 @@ def evaluate(
         name, device, model = os.fspath(model), devices.current(), open_model(model, settings, trust_code=trust_code)
         settings = ModelSettings()
     with ExitStack() as stack:
-        stack.enter_context(_with_settings(model, settings))
+        stack.enter_context(with_settings(model, settings, "evaluate"))
         if isinstance(reference, nn.Module):
             if "card" not in vars(reference):  # it is taken to be the same model in float
                 stack.callback(vars(with_card(reference, card_of(model))).pop, "card")

@@ -13,6 +13,7 @@ from lowvit.calibration.int8 import Int8Judge
 from lowvit.calibration.pipeline import FEWEST_TO_CHOOSE, CalibrationOptions, Effort, calibrate, in_chunks
 from lowvit.console import log
 from lowvit.errors import LowvitError, some, suggestion
+from lowvit.models.adapters import merged
 from lowvit.models.card import remember_input_size
 from lowvit.quant.finite import check_finite
 from lowvit.quant.options import QuantOptions
@@ -124,7 +125,7 @@ def quantize(
     effort = CalibrationOptions(**{key: options[key] for key in options.keys() & known[1]})
     for message in quant.without_effect().values():
         log.warning("%s", message)
-    _check_convertible(model)
+    _check_convertible(model := merged(model))
     images, device = _gather(model, calibration, quant, effort, chooses), next(model.parameters()).device
     if device.type == "mps":
         log.warning("Calibrating on the CPU, because Apple's GPUs have no float64.")

@@ -24,7 +24,7 @@ def _multiply(layers: list[Weighted], gain: float) -> None:
 @torch.no_grad()
 def restore_confidence(model: nn.Module, reference: nn.Module, views: Iterable[Tensor], task: Task) -> None:
     """Multiply the logits by the factor that brings them closest to float on ``views``, which nothing was fitted to."""
-    if not task.reads_labels:
+    if not task.classifies:
         return
     ours, theirs = [], []
     for chunk in views:

@@ -79,7 +79,7 @@ class CalibrationOptions:
     def effort(self, quant: QuantOptions, task: Task) -> Effort:
         wide = min(quant.wbits or 8, quant.abits or 8) >= 7 and not (quant.override or quant.bits)
         # Small errors seldom change a top class, but they do move a box.
-        return self.calib or ("ranges" if wide and task.reads_labels else "quick")
+        return self.calib or ("ranges" if wide and task.classifies else "quick")
 
     def images(self, quant: QuantOptions, task: Task, pixels: int) -> int:
         at_224 = 32 if self.effort(quant, task) == "ranges" else 192 if quant.bits else 256
@@ -159,7 +159,7 @@ class Transformed:
     ) -> None:
         """Quick calibration, of a converted model in evaluation mode."""
         fitted, held_out = hold_out(images, seed)
-        chunks = in_chunks(fitted if self.task.reads_labels or will_train else images)
+        chunks = in_chunks(fitted if self.task.classifies or will_train else images)
         fit_to_float(model, self.reference, self.structure, chunks, self.task, store)
         restore_confidence(model, self.reference, in_chunks(held_out), self.task)
 
@@ -290,7 +290,8 @@ def calibrate(
             train_weights(model, start.reference, images, options.calib_steps, seed, store)
     devices.return_freed_memory()
     log.warning("%s", coverage(model))
-    if constants := [product.module for product in start.structure.products if product.kind == "constant"]:
-        log.warning("Left in float, because they do not depend on the images: %s.", some(constants, 2))
+    for kind, reason in ("constant", "do not depend on the images"), ("bias", "only give attention its biases"):
+        if left := [product.module for product in start.structure.products if product.kind == kind]:
+            log.warning("Left in float, because they %s: %s.", reason, some(left, 2))
     keep_float_basis(model)
     return Calibration(keep_float_basis(start.reference), bits)

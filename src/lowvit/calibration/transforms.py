@@ -11,7 +11,7 @@ from lowvit.console import log
 from lowvit.errors import some
 from lowvit.quant.edits import edit
 from lowvit.quant.float_basis import twin
-from lowvit.quant.running import Outputs, outputs
+from lowvit.quant.running import Outputs, outputs, repeatable_outputs
 
 _TOLERANCE = 1e-4  # of each output's largest value
 
@@ -39,7 +39,7 @@ class Trials:
 
     def __init__(self, model: nn.Module, probe: Tensor) -> None:
         self.model, self.probe = model, probe
-        self.expected: Outputs = outputs(model, probe)
+        self.expected: Outputs = repeatable_outputs(model, probe)
         self.skipped: dict[tuple[str, str], list[str]] = {}
 
     def skip(self, what: str, where: str, reason: str) -> None:

@@ -56,7 +56,7 @@ class AnalyzeOptions:
 
 
 def _print(result: dict[str, Any], task: Task) -> None:
-    score, divergence = task.columns[task.headline], "KL" if task.reads_labels else task.divergence_title
+    score, divergence = task.columns[task.headline], "KL" if task.classifies else task.divergence_title
     in_float = f"Float {score.in_sentence}: {score.show(result[f'float_{task.headline}'])}"
     print(f"Each part quantized alone, on {result['images']} training images. {in_float}\n")
     for view, shown in ("kind", None), ("block", _WORST), ("head", _WORST), ("quantizer", _WORST):

@@ -30,8 +30,9 @@ def _print_summary(model: nn.Module, score: Score, judge: str) -> None:
     columns = task.shown(score)
     row = [*(column.show(score[name]) for name, column in columns.items()), score["images"]]
     print_table([*(column.title for column in columns.values()), "Images"], [row], left=0)
-    drop = drop_in_words(task, score, labelled=task.headline in score, judge=judge)
-    for sentence in filter(None, (size_in_words(model.cpu()), drop, chance_in_words(task, score, len(card.classes)))):
+    drop = drop_in_words(task, score, score.get("labelled", task.classifies and task.headline in score), judge)
+    chance = chance_in_words(task, score, len(card.classes))
+    for sentence in filter(None, (size_in_words(model.cpu()), drop, task.remark(score, card), chance)):
         print(printable(sentence))
 
 
@@ -93,9 +94,9 @@ def command(
 
     Args:
         model: A timm name, a hub id, a model's folder, a run, an exported file or a VVTQ checkpoint.
-        reference: The float MODEL to compare with. An encoder or a detector needs one, unless it is a run. For a
-            classifier it adds kl, agreement and the loss against it.
-        json: Print the scores as JSON: top1 and top5 or map, in percent, or cosine, patch_cosine and recall10.
+        reference: The float MODEL to compare with. Without labels it is needed, unless MODEL is a run that is not a
+            classifier. For a classifier it adds kl, agreement and the loss against it.
+        json: Print the scores as JSON: top1, map, miou, box_ap, abs_rel and delta1 in percent, or cosine.
             With a float model, drop is how far the first lies below that model's, and drop_error its standard error.
         show_widths: Also print each layer's widths and BitOps.
     """

@@ -24,7 +24,7 @@ _COMMANDS = {
     "search": "Find the smallest model that keeps the accuracy you ask for.",
     "eval": "Score a model on validation images.",
     "export": "Write an ONNX model, a packed file or a folder of C, and check it.",
-    "predict": "Classify images, find their objects, or give their features.",
+    "predict": "Give each photo's classes, embedding, depth, mask or boxes.",
     "analyze": "Find where quantization hurts, and spend a budget of bits there.",
     "report": "Write an HTML page about one or more runs.",
     "vvtq": "Run with the flags of VVTQ's train_VVTQ.py.",

@@ -138,6 +138,7 @@ def command(
     if options.chooses and _is_behind_int8(summary):
         problems.append("It is not as good as int8. Add images, or --exclude the layers that `lowvit analyze` names.")
     print(f"\nIts size is for --format {format}. int8 is ONNX Runtime's dynamic quantization, simulated.")
-    print(*filter(None, (run_drop_in_words(summary), *problems)), sep="\n")
+    remark = task_named(summary["task"]).remark(chosen_score(summary), card_of(quantized))
+    print(*map(printable, filter(None, (run_drop_in_words(summary), remark, *problems))), sep="\n")
     print_next("export", options.out, "--format", format, "--out", options.out / EXPORT_NAMES[format])
     return FELL_SHORT if any(problems) else None

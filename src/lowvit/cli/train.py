@@ -15,7 +15,7 @@ from lowvit.data.augmenting import AugmentOptions
 from lowvit.data.crops import CropOptions
 from lowvit.data.mixup import MixupOptions
 from lowvit.data.sources.options import DataOptions
-from lowvit.errors import FELL_SHORT
+from lowvit.errors import FELL_SHORT, printable
 from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.paths import PACKED
@@ -28,7 +28,7 @@ from lowvit.stepping.schedule import ScheduleOptions
 from lowvit.tasks.table import task_named
 from lowvit.training.job import Job, RunOptions
 from lowvit.training.source_model import ModelOptions, with_own_widths
-from lowvit.training.state import Summary
+from lowvit.training.state import Summary, chosen_score
 from lowvit.training.teachers import TeacherOptions
 from lowvit.training.train import train
 
@@ -50,7 +50,7 @@ def _print_scores(summary: Summary, quantized: bool) -> None:
             if key in scores
         ],
     )
-    if not task.reads_labels:
+    if not (task.classifies or summary["labelled"]):
         print(f"These figures compare the outputs with the {titles['reference']} model's.")
     elif not summary["labelled"]:
         print("The images have no labels, so these figures are agreement with the teacher's top class.")
@@ -64,8 +64,9 @@ def print_summary(summary: Summary, run: Path, data: DataOptions) -> int | None:
     if setback := training_in_words(summary, "calibrated start" if quantized else "start"):
         print(f"{setback} Try more images, or lower the rates in its config.yaml.")
     chance = run_chance_in_words(summary, len(card_of(model).classes))
+    remark = task_named(summary["task"]).remark(chosen_score(summary), card_of(model))
     print("\nThe best checkpoint:" if summary["steps"] else "")
-    print(*filter(None, (size_in_words(model), run_drop_in_words(summary), chance)), sep="\n")
+    print(*map(printable, filter(None, (size_in_words(model), run_drop_in_words(summary), remark, chance))), sep="\n")
     if chance:
         print_next("report", run)
         return FELL_SHORT

@@ -22,6 +22,7 @@ from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError
 from lowvit.models.card import Normalize, Preprocessing
 from lowvit.models.pixels import centre, resize
+from lowvit.tasks.task import Truth
 
 
 @dataclass
@@ -94,6 +95,24 @@ def centre_batches(
     for pixels, labels in prefetch(make, keys, options.workers):
         if len(pixels):
             yield normalize(pixels.to(device, non_blocking=True)), labels.to(device, non_blocking=True)
+
+
+def batches_with_truth(
+    images: ImageSet,
+    preprocessing: Preprocessing,
+    options: DataOptions,
+    device: torch.device,
+    rank: int = 0,
+    ranks: int = 1,
+    size: int = 0,
+) -> Iterator[tuple[Tensor, Truth]]:
+    """As ``centre_batches``, with what a task's ``measure`` takes for labels."""
+    counted = replace(images, labels=images.members) if images.annotations else images
+    for x, labels in centre_batches(counted, preprocessing, options, device, rank, ranks, size):
+        if images.annotations:
+            yield x, [images.annotations[member]() for member in labels.tolist()]
+        else:
+            yield x, labels if images.classes else None
 
 
 def centre_views(

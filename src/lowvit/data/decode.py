@@ -1,12 +1,14 @@
 """Decode an image file, or say why not."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from lowvit.data.photos import UnknownRange, read_photo
 from lowvit.data.photos import to_rgb as to_rgb
@@ -31,14 +33,32 @@ def decode(
 
     ``name`` says where the bytes of a file came from.
     """
+    return decode_with_size(file, sufficient_side, upright, name)[0]
+
+
+def decode_with_size(
+    file: Path | str | bytes | Image.Image,
+    sufficient_side: int | None = None,
+    upright: bool = True,
+    name: Callable[[], str] | None = None,
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """Also the height and width that it has when it is not decoded smaller. An image in memory never is."""
     try:
-        content = io.BytesIO(file) if isinstance(file, bytes) else file
-        with warnings.catch_warnings(action="ignore"), Image.open(content, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
+        with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+            if isinstance(file, Image.Image):
+                image, sufficient_side = file, None
+            else:
+                content = io.BytesIO(file) if isinstance(file, bytes) else file
+                image = stack.enter_context(Image.open(content, formats=_FORMATS))
+            if math.prod(whole := image.size) > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return read_photo(image, sufficient_side, upright)
+            pixels = read_photo(image, sufficient_side, upright)
+            if pixels.size == 3 * math.prod(whole):
+                return pixels, (len(pixels), pixels.shape[1])
+            is_turned = upright and image.getexif().get(ExifTags.Base.Orientation) in range(5, 9)
+            return pixels, whole if is_turned else (whole[1], whole[0])
     except Exception as error:  # each of Pillow's formats fails in ways of its own
-        shown = name() if name else str(file)
+        shown = name() if name else str(getattr(file, "filename", None) or file)
         if isinstance(error, Image.DecompressionBombError):
             raise UnreadableImage(f"{shown} has more than {MAX_PIXELS:,} pixels. Shrink it.") from None
         if isinstance(error, MemoryError):  # not the image's fault, so it is not skipped as unreadable

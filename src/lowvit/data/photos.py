@@ -4,7 +4,7 @@ A C export's model.py holds a copy of this file, so it imports only numpy and Pi
 """
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin
 
 _TURNS = dict(
     enumerate("FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90".split(), 2)
@@ -48,11 +48,11 @@ def to_rgb(image: Image.Image) -> np.ndarray:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def read_photo(image: ImageFile.ImageFile, sufficient_side: int | None, upright: bool = True) -> np.ndarray:
+def read_photo(image: Image.Image, sufficient_side: int | None, upright: bool = True) -> np.ndarray:
     """A large JPEG is decoded smaller, but not below ``sufficient_side``."""
     if sufficient_side:
         image.draft(None, (sufficient_side, sufficient_side))
-    is_deep_colour = image.mode == "RGB" and any("RGB;16" in str(tile.args) for tile in image.tile)
+    is_deep_colour = image.mode == "RGB" and any("RGB;16" in str(tile.args) for tile in getattr(image, "tile", ()))
     if is_deep_colour and "transparency" in image.info:
         image.info["transparency"] = tuple(value >> 8 for value in image.info["transparency"])  # as Pillow cuts pixels
     image.load()  # which turns a TIFF, and drops its tag

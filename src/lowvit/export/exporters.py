@@ -41,6 +41,8 @@ from lowvit.quant.layers import quantized_weights
 from lowvit.quant.running import evaluating, on_cpu, outputs
 from lowvit.runtime import wasm
 
+_LARGEST_COMPARED = 2**30  # bytes of float weights. No ONNX file holds twice that, and timing takes several copies.
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -165,16 +167,19 @@ def _in_onnx_runtime(graphs: list[onnx.ModelProto], images: Tensor) -> list[Call
 
 
 def _in_openvino(graphs: list[onnx.ModelProto], images: Tensor) -> list[Callable[[], object]]:
-    ours, plain = (openvino.compiled(graph.SerializeToString(), list(images.shape)) for graph in graphs)
-    if slow := openvino.float_layers(ours):
+    compiled = [openvino.compiled(graph.SerializeToString(), list(images.shape)) for graph in graphs]
+    if slow := openvino.float_layers(compiled[0]):
         log.warning("On this processor, OpenVINO runs %d layers in float.", slow)
-    return [partial(each, images.numpy()) for each in (ours, plain)]
+    return [partial(each, images.numpy()) for each in compiled]
 
 
 def _export_onnx(format: str, model: nn.Module, card: Card, path: Path, batch_size: int | None = None) -> Comparison:
     skeleton, lowered = write_checked(model, card, path, probe(card, 3), format, batch_size)
-    graphs = [lowered.proto, IntegerLowering(skeleton, model, quantized=False).lowered().proto]
-    result = Comparison(path.stat().st_size, graphs[1].ByteSize(), opens_in=oldest_runtimes(format, lowered.proto))
+    graphs, plain_bytes = [lowered.proto], float_bytes(model)
+    if plain_bytes < _LARGEST_COMPARED:
+        graphs.append(IntegerLowering(skeleton, model, quantized=False).lowered().proto)
+        plain_bytes = graphs[1].ByteSize()
+    result = Comparison(path.stat().st_size, plain_bytes, opens_in=oldest_runtimes(format, lowered.proto))
     if format == "qonnx":  # its speed is that of the hardware built from it
         return result
     runner, images = _in_onnx_runtime, probe(card, batch_size or 1)
@@ -182,8 +187,8 @@ def _export_onnx(format: str, model: nn.Module, card: Card, path: Path, batch_si
         runner, result = _in_openvino, replace(result, runtime="OpenVINO")
     elif format == "qdq":
         log.warning("To also check and time this file in OpenVINO, run `pip install 'lowvit[openvino]'`.")
-    ours, plain = (seconds / len(images) for seconds in median_seconds(*runner(graphs, images)))
-    return replace(result, seconds=ours, float_seconds=plain)
+    ours, *plain = (seconds / len(images) for seconds in median_seconds(*runner(graphs, images)))
+    return replace(result, seconds=ours, float_seconds=plain[0] if plain else None)
 
 
 @torch.no_grad()

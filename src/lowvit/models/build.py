@@ -1,5 +1,6 @@
 """Build models from cards, and cards from timm models."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,16 +11,17 @@ from timm.models import get_model_args, get_model_input_config
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError, first_line, some, suggestion
-from lowvit.models import hf_vit, sret, transformers_models  # noqa: F401  (importing registers two with timm)
+from lowvit.models import clip_towers, hf_vit, sret, transformers_models  # noqa: F401  (importing registers two with timm)
 from lowvit.models.card import TRANSFORMERS, Card, Preprocessing, card_of, for_channels, with_card
 from lowvit.models.classes import in_class_order, name_classes
+from lowvit.models.limits import BoundedAttention
 from lowvit.models.settings import OF_TRAINING
 from lowvit.quant.bases import rotations_of
 from lowvit.quant.convert import apply_plan, plan_of
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
 from lowvit.quant.float_basis import keep_float_basis
-from lowvit.quant.running import outputs
+from lowvit.quant.running import repeatable_outputs
 
 ACTIVATIONS = {name: getattr(nn, name) for name in "ELU GELU Hardswish LeakyReLU Mish ReLU ReLU6 SiLU Tanh".split()}
 
@@ -27,6 +29,8 @@ ACTIVATIONS = {name: getattr(nn, name) for name in "ELU GELU Hardswish LeakyReLU
 def _construct(architecture: str, args: dict[str, Any]) -> nn.Module:
     if architecture.startswith(TRANSFORMERS):
         return transformers_models.construct(architecture.removeprefix(TRANSFORMERS), **args)
+    if architecture == clip_towers.ARCHITECTURE:
+        return clip_towers.construct(**args)
     if not timm.is_model(architecture) or ":" in architecture:
         raise LowvitError(f"timm has no architecture {architecture!r}.{suggestion(architecture, timm.list_models())}")
     # Fixing these keeps a file's own arguments from naming weights to fetch.
@@ -108,7 +112,8 @@ def from_timm(name: str, pretrained: bool, kwargs: Mapping[str, Any] | None = No
 @torch.no_grad()
 def trial_run(model: nn.Module, shape: tuple[int, int, int]) -> None:
     try:
-        outputs(model, torch.zeros(1, *shape))
+        with BoundedAttention():
+            repeatable_outputs(model, torch.linspace(-1, 1, math.prod(shape)).view(1, *shape))
     except (AssertionError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise LowvitError(
             f"{card_of(model).architecture} cannot run on images of {shape[1]} x {shape[2]} alone: "
@@ -149,7 +154,7 @@ def rebuilt(model: nn.Module, card: Card, **extra: Any) -> nn.Module:
 def classifier_names(model: Any) -> list[str]:
     if transformers_models.is_transformers_model(model):
         return transformers_models.classifier_names(model)
-    found = model.get_classifier()
+    found = model.get_classifier() if hasattr(model, "get_classifier") else ()
     heads = found if isinstance(found, tuple) else (found,)
     return [name for name, module in model.named_modules() if module in heads]
 
@@ -160,6 +165,10 @@ def replace_classifier(model: Any, classes: Sequence[str]) -> None:
     if transformers_models.is_transformers_model(model):
         transformers_models.reset_classifier(model, tuple(classes))
         args = card.args | transformers_models.describe(model, card.preprocessing).args
+    elif not hasattr(model, "reset_classifier"):
+        raise LowvitError(
+            f"lowvit cannot give this {card.architecture} model a classifier. Give it to `lowvit quantize`."
+        )
     else:
         model.reset_classifier(len(classes))
         args = card.args | {"num_classes": len(classes)}

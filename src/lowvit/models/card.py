@@ -30,13 +30,16 @@ class Preprocessing:
     std: tuple[float, ...]
     interpolation: str = "bilinear"  # or bicubic
     crop_pct: float = 1.0
-    crop_mode: str = "center"  # resize keeping the aspect ratio; "squash" does not keep it
+    crop_mode: str = "center"  # keep the aspect ratio; "squash" does not; "pad" fits it all in at the top left
     # Label stores of format version 1 know their teacher by the repr of its card, so later fields stay out of it.
     crop_rounding: Literal["even", "down"] = field(default="even", repr=False)  # of half an odd margin
+    is_bgr: bool = field(default=False, repr=False)  # whether blue comes first, also in the mean and the std
 
     def __post_init__(self) -> None:
-        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
-            raise LowvitError(f"lowvit feeds models RGB or grey images, but this one takes {len(self.mean)} channels.")
+        if not self.mean or len(self.std) != len(self.mean) or (self.is_bgr and len(self.mean) != 3):
+            raise LowvitError(
+                f"The model has a mean of {self.mean} and a std of {self.std}. Give one of each a channel."
+            )
         if not (all(1 <= side <= MAX_SIDE for side in self.size) and self.crop_pct >= 0.1):
             raise LowvitError(
                 f"The model asks for images of {self.size} pixels and a crop_pct of {self.crop_pct}. lowvit takes "
@@ -44,10 +47,10 @@ class Preprocessing:
             )
         if not (all(map(math.isfinite, (*self.mean, *self.std))) and all(self.std)):
             raise LowvitError(f"No image can be normalised by mean {self.mean} and std {self.std}. Check the model.")
-        if self.interpolation not in ("bilinear", "bicubic") or self.crop_mode not in ("center", "squash"):
+        if self.interpolation not in ("bilinear", "bicubic") or self.crop_mode not in ("center", "squash", "pad"):
             raise LowvitError(
                 f"The model asks for {self.interpolation} resizing and {self.crop_mode} crops. Change its "
-                "configuration to bilinear or bicubic, and to center or squash."
+                "configuration to bilinear or bicubic, and to center, squash or pad."
             )
 
     @property
@@ -59,6 +62,21 @@ class Preprocessing:
     def resized(self) -> tuple[int, ...]:
         """The sides before the centre is taken. One grows if the aspect ratio is kept."""
         return tuple(max(math.floor(side / self.crop_pct + 1e-6), 1) for side in self.size)
+
+    @property
+    def border(self) -> tuple[int, ...]:
+        """The RGB colour around a photo that does not fill the view. With ``pad`` it is normalised to about 0."""
+        levels = [
+            min(max(round(255 * mean), 0), 255) * (self.crop_mode == "pad") for mean in for_channels(self.mean, 3)
+        ]
+        return tuple(levels[::-1] if self.is_bgr else levels)
+
+    def check_takes_photos(self) -> None:
+        if len(self.mean) not in (1, 3):
+            raise LowvitError(
+                f"lowvit feeds models RGB or grey images, but this one takes {len(self.mean)} channels. Use it from "
+                "Python, with tensors of your own."
+            )
 
     @property
     def sufficient_side(self) -> int:
@@ -74,13 +92,15 @@ class Normalize(nn.Module):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
+        preprocessing.check_takes_photos()
+        self.is_bgr = preprocessing.is_bgr
         mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
         shares = torch.tensor(_LUMA)[:, None, None] if len(std) == 1 else 1
         self.register_buffer("scale", shares / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        scaled = images.permute(0, 3, 1, 2).contiguous().float().mul_(self.scale)
+        scaled = (images.flip(3) if self.is_bgr else images).permute(0, 3, 1, 2).contiguous().float().mul_(self.scale)
         return (scaled.sum(1, keepdim=True) if len(self.shift) == 1 else scaled).add_(self.shift)
 
 
@@ -112,11 +132,17 @@ class Card:
     unknown: tuple[str, ...] = field(default=(), repr=False)  # fields of the preprocessing that only hold a place
     class_order: ClassOrder | None = field(default=None, repr=False)  # how images' labels give its classes
     seen: Seen = field(default=Seen(), repr=False)
+    reduces_labels: bool = field(
+        default=False, repr=False
+    )  # whether its masks hold 0 for no class, and 1 for the first
 
     def to_json(self) -> dict[str, Any]:
         """Without the later fields that say nothing."""
-        later = [name for name in ("unknown", "class_order", "seen") if getattr(self, name) == getattr(Card, name)]
-        return {name: value for name, value in asdict(self).items() if name not in later}
+        later = "unknown", "class_order", "seen", "reduces_labels"
+        stored = {k: v for k, v in asdict(self).items() if k not in later or getattr(self, k) != getattr(Card, k)}
+        if not self.preprocessing.is_bgr:
+            del stored["preprocessing"]["is_bgr"]
+        return stored
 
     @classmethod
     def from_json(cls, stored: Any, path: Path) -> "Card":
@@ -126,6 +152,12 @@ class Card:
         if card.architecture.startswith(TRANSFORMERS):
             return card
         return replace(card, args={key: tuple(v) if isinstance(v, list) else v for key, v in card.args.items()})
+
+
+def class_names_of(card: Card) -> tuple[str, ...]:
+    """Format version 2 kept those of a segmenter, and of most detectors, only in the model's configuration."""
+    names = card.args.get("config", {}).get("id2label", {})
+    return card.classes or tuple(str(names.get(str(number), number)) for number in range(len(names)))
 
 
 def card_of(model: nn.Module) -> Card:

@@ -11,7 +11,7 @@ from lowvit.errors import LowvitError
 from lowvit.models import build, transformers_models
 from lowvit.models.card import Card, remembered_input_size
 from lowvit.models.hub import folder_of
-from lowvit.models.processors import preprocessing_in
+from lowvit.models.processors import preprocessing_in, reduces_labels
 from lowvit.models.settings import OF_TRAINING
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.quantizer import outside_quantizers
@@ -42,6 +42,7 @@ def _described(model: nn.Module) -> Card:
     with transformers_models.quietly():
         preprocessing, unknown = preprocessing_in(folder_of(model), model, None, size)
     card = replace(transformers_models.describe(model, preprocessing), unknown=unknown)
+    card = replace(card, reduces_labels=reduces_labels(folder_of(model)))
     return sized(card, size) if size else card
 
 

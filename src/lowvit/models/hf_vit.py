@@ -1,5 +1,6 @@
 """The ViT, DeiT and DINOv2 of transformers as timm's ViT, whose fused qkv is faster and whose names never change."""
 
+import math
 import re
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
 from lowvit.models.card import Card, Preprocessing
+from lowvit.models.limits import check_attention
 from lowvit.models.processors import pair
 from lowvit.models.transformers_models import class_names, task_name
 from lowvit.quant.running import LOGITS, POOLED, TOKENS, Outputs
@@ -55,7 +57,12 @@ class _Token(VisionTransformer):
         if self.num_classes:
             return {LOGITS: self(images)}
         tokens = self.forward_features(images)
-        return {TOKENS: tokens, POOLED: tokens[:, 0] if self.pooler is None else self.pooler(tokens[:, 0]).tanh()}
+        return {TOKENS: tokens, POOLED: self.forward_head(tokens)}
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        if self.num_classes:
+            return super().forward_head(x, pre_logits)
+        return x[:, 0] if self.pooler is None else self.pooler(x[:, 0]).tanh()
 
 
 class _TokenAndMean(_Token):
@@ -119,6 +126,7 @@ def as_timm(model: Any, preprocessing: Preprocessing) -> tuple[Card, dict[str, T
         raise LowvitError(
             f"--img-size {min(preprocessing.size)} is smaller than the model's patches of {patch[0]} pixels."
         )
+    check_attention(*[math.prod(grids[0])] * 2)
     # Resampled as transformers does it.
     weights["pos_embed"] = resample_abs_pos_embed(weights["pos_embed"], grids[0], grids[1], prefix, antialias=False)
     (classes, ids), is_dinov2 = class_names(model), config.model_type == "dinov2"

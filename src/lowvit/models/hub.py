@@ -9,9 +9,12 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from lowvit.errors import LowvitError, first_line
 from lowvit.files import read_json
+from lowvit.models import adapters, clip_towers
 
+_WHOLE = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Each library's config, and the names that its weights may have.
+CONFIGS = {"config.json": _WHOLE, clip_towers.CONFIG: clip_towers.WEIGHTS, adapters.CONFIG: adapters.WEIGHTS}
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def download(hub_id: str) -> Path:
@@ -28,10 +31,11 @@ def download(hub_id: str) -> Path:
         return None
 
     try:
-        config = fetch("config.json")
-        if "model_type" in read_json(config):
+        config = first_of(tuple(CONFIGS)) or fetch("config.json")  # for its error
+        if read_json(config).keys() & {"model_type", "peft_type"}:
             first_of(_PROCESSORS)
-        if (weights := first_of(_WEIGHTS)) and weights.suffix == ".json":
+        weights = first_of(CONFIGS[config.name]) or (first_of((adapters.CONFIG,)) and first_of(adapters.WEIGHTS))
+        if weights and weights.suffix == ".json":
             for shard in sorted(set(read_json(weights)["weight_map"].values())):
                 fetch(shard)
     except Exception as error:  # the hub client's errors have no common base

@@ -1,4 +1,4 @@
-"""Open a timm or transformers folder."""
+"""Open a folder of timm, transformers, open_clip or peft."""
 
 import re
 from collections.abc import Callable
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from lowvit.console import log
 from lowvit.errors import LowvitError, suggestion
 from lowvit.files import read_json
-from lowvit.models import hf_vit, transformers_models
+from lowvit.models import adapters, clip_towers, hf_vit, transformers_models
 from lowvit.models.build import build, from_timm, load_weights, misfits, trial_run
 from lowvit.models.card import Card, card_of, with_card
+from lowvit.models.hub import CONFIGS, download
 from lowvit.models.limits import check_size
-from lowvit.models.processors import preprocessing_in
+from lowvit.models.processors import has_processor, preprocessing_in, reduces_labels
 from lowvit.quant.finite import check_finite
 
 _UNREAD = ("mask_token", "num_batches_tracked", "position_ids")  # no output depends on these
@@ -31,6 +32,7 @@ class Changes(NamedTuple):
     pretrained: bool = True  # whether a timm model's own weights are wanted
     weights: dict[str, Tensor] | None = None  # with transformers' names
     trust_code: bool = False  # whether a folder that is a program may be run
+    adapter: adapters.Adapter | None = None
 
 
 class Tower(NamedTuple):
@@ -56,6 +58,7 @@ def _clip_tower(config: Any) -> Tower:
 VISION_TOWERS: dict[str, Callable[[Any], Tower]] = {
     "CLIPModel": _clip_tower,
     "SiglipModel": lambda config: Tower("SiglipVisionModel", config.vision_config),
+    "SamModel": lambda config: Tower("SamVisionModel", config.vision_config),
     "VisionEncoderDecoderModel": lambda config: Tower(
         _base_class(config.encoder.model_type), config.encoder, "encoder."
     ),
@@ -85,15 +88,17 @@ def _class_and_config(folder: Path, settings: dict[str, Any]) -> tuple[str, Any]
     return name, CONFIG_MAPPING[family].from_dict(transformers_models.local_only(settings) | {"return_dict": True})
 
 
-def _read(folder: Path, settings: dict[str, Any], weights: dict[str, Tensor] | None) -> Any:
+def _read(folder: Path, settings: dict[str, Any], changes: Changes) -> Any:
     """The model as transformers loads it. Any weight that it would leave random or unused is an error."""
     check_size(nn.Module, settings, 0, folder)  # the numbers alone, before a config builds lists from them
     name, config = _class_and_config(folder, settings)
-    prefix = ""
+    prefix, weights, adapter = "", changes.weights, changes.adapter
     if is_tower := name in VISION_TOWERS:
         name, config, prefix = VISION_TOWERS[name](config)
         log.warning("Taking the vision tower, as %s.", name)
     kind = transformers_models.model_class(name)
+    if any(getattr(config, key, None) for key in ("num_frames", "frames_per_clip", "video_size")):
+        raise LowvitError(f"{folder} holds a {name}, which takes videos. lowvit takes a model of single images.")
     if kind.main_input_name != "pixel_values":
         raise LowvitError(f"{folder} holds a {name}, which takes more than images. Save its vision model alone.")
     check_size(
@@ -113,9 +118,13 @@ def _read(folder: Path, settings: dict[str, Any], weights: dict[str, Tensor] | N
         model.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]
     unexpected = [key for key in unexpected if "pooler.dense." not in key]  # a classifier that reads no pooler
     faults = missing, unexpected, [key for key, *_ in report["mismatched_keys"]]
-    if listed := misfits(*(sorted(k for k in keys if not any(word in k for word in _UNREAD)) for keys in faults)):
+    spared = (*_UNREAD, *["classifier."] * bool(adapter and "classifier.weight" in adapter.weights))
+    if listed := misfits(*(sorted(k for k in keys if not any(word in k for word in spared)) for keys in faults)):
         source = "The checkpoint's weights do not fit the" if weights else f"The weights in {folder} do not fit its"
         raise LowvitError(f"{source} {name} ({listed}). Check its config.json.")
+    if adapter:
+        adapter.rename(transformers_models.renamed_modules(model))
+        adapter.merge_into(model)
     check_finite(model, folder)
     return model.eval()
 
@@ -136,14 +145,18 @@ def _from_transformers(folder: Path, settings: dict[str, Any], changes: Changes)
         for key in changes.kwargs.keys() - known:
             raise LowvitError(f"The config of {folder} has no {key}. Check --model-kwargs.{suggestion(key, known)}")
     with transformers_models.quietly(), torch.random.fork_rng(devices=[]):
-        loaded = _read(folder, _for_classifier_in(changes.weights or {}, settings) | changes.kwargs, changes.weights)
-        preprocessing, unknown = preprocessing_in(folder, loaded, changes.size)
+        adapter = changes.adapter
+        own = adapter.weights if adapter else changes.weights or {}
+        loaded = _read(folder, _for_classifier_in(own, settings) | changes.kwargs, changes)
+        source = adapter.folder if adapter and has_processor(adapter.folder) else folder
+        preprocessing, unknown = preprocessing_in(source, loaded, changes.size)
     if hf_vit.fits(loaded):
         card, weights = hf_vit.as_timm(loaded, preprocessing)
         load_weights(model := build(replace(card, unknown=unknown)), weights, folder)
         return model
     model = transformers_models.as_lowvit_model(loaded)
-    with_card(model, replace(transformers_models.describe(loaded, preprocessing), unknown=unknown))
+    card = transformers_models.describe(loaded, preprocessing)
+    with_card(model, replace(card, unknown=unknown, reduces_labels=reduces_labels(source)))
     trial_run(model, preprocessing.shape)
     return model
 
@@ -151,16 +164,49 @@ def _from_transformers(folder: Path, settings: dict[str, Any], changes: Changes)
 def _from_timm(folder: Path, config: dict[str, Any], changes: Changes) -> nn.Module:
     name = f"local-dir:{folder}"
     check_size(lambda: timm.create_model(name), config.get("model_args", {}), _stored_bytes(folder), folder)
-    return from_timm(name, changes.pretrained, changes.kwargs)
+    model = from_timm(name, changes.pretrained, changes.kwargs)
+    if changes.adapter:
+        changes.adapter.merge_into(model)
+    return model
+
+
+def _from_open_clip(folder: Path, changes: Changes) -> nn.Module:
+    card, weights = clip_towers.read(folder)
+    card = replace(card, args=card.args | changes.kwargs)
+    log.warning("Taking the visual tower.")
+    check_size(lambda: build(card), card.args, _stored_bytes(folder), folder)
+    load_weights(model := build(card), weights, folder)
+    return model
+
+
+def _from_config(folder: Path, config_in: Path, changes: Changes) -> nn.Module:
+    config = read_json(config_in / "config.json")
+    if not config.keys() & {"architecture", "model_type"}:
+        raise LowvitError(f"{config_in / 'config.json'} has no 'model_type'. Give a timm or transformers folder.")
+    return (_from_timm if "architecture" in config else _from_transformers)(folder, config, changes)
+
+
+def _from_adapter(folder: Path, changes: Changes) -> nn.Module:
+    adapter = adapters.Adapter(folder)
+    log.warning("Merging the adapter into %s.", adapter.base)
+    places = Path(adapter.base), folder / adapter.base, folder.parent / adapter.base
+    base = next((place for place in places if place.is_dir()), None) or download(adapter.base)
+    return _from_config(base, folder if (folder / "config.json").exists() else base, changes._replace(adapter=adapter))
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in CONFIGS)
 
 
 def from_folder(folder: Path, changes: Changes) -> nn.Module:
-    """Its config.json tells which library it is from."""
-    config = read_json(folder / "config.json")
-    if not config.keys() & {"architecture", "model_type"}:
-        raise LowvitError(f"{folder / 'config.json'} has no 'model_type'. Give a timm or transformers folder.")
+    """Its config tells which library it is from."""
     try:
-        model = (_from_timm if "architecture" in config else _from_transformers)(folder, config, changes)
+        if (folder / adapters.CONFIG).exists():
+            model = _from_adapter(folder, changes)
+        elif (folder / "config.json").exists():
+            model = _from_config(folder, folder, changes)
+        else:
+            model = _from_open_clip(folder, changes)
     except LowvitError:
         raise
     except Exception as error:  # the libraries pass on whatever a reader, a config or a constructor raises

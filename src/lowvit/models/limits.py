@@ -1,4 +1,4 @@
-"""Refuse a file that describes a far larger model than it holds, before any memory is spent on it."""
+"""Refuse a model far larger than its file, or images far larger than it can take, before time or memory is spent."""
 
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from lowvit.errors import LowvitError
+from lowvit.quant.attention import is_batched_matmul
 
 MAX_ARGUMENT = 2**20  # in an architecture's arguments, other than the number of classes
 MAX_MODULES = 10_000  # timm's largest models have under 3,000
+MAX_TOKENS = 2**14  # that all attend to each other. One head's logits then take a gigabyte.
 _SPARE_VALUES = 2**27  # for buffers that are computed and not stored, such as masks
 _FILLING = (Tensor.uniform_, Tensor.normal_, Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_)
 
@@ -26,6 +29,22 @@ class _SkipFilling(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func in _FILLING else func(*args, **(kwargs or {}))
+
+
+def check_attention(queries: int, keys: int) -> None:
+    if queries * keys > MAX_TOKENS**2:
+        raise LowvitError(
+            f"At this size attention is among {queries:,} tokens, and lowvit takes {MAX_TOKENS:,}. Lower --img-size."
+        )
+
+
+class BoundedAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and len(args) > 1:
+            check_attention(args[0].shape[-2], args[1].shape[-2])
+        elif is_batched_matmul(func, args):
+            check_attention(args[0].shape[-2], args[1].shape[-1])
+        return func(*args, **(kwargs or {}))
 
 
 def _numbers(value: Any) -> Iterator[float]:

@@ -37,16 +37,28 @@ def _without_far_ends(pixels: np.ndarray, target: list[int]) -> np.ndarray:
     return pixels[top : len(pixels) - top, left : pixels.shape[1] - left]
 
 
+def placement(size: tuple[int, int], preprocessing: Preprocessing) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The sides that a photo is resized to, and the view's top and left in that. They are negative for a border."""
+    (rows, columns), (height, width) = size, preprocessing.resized
+    if preprocessing.crop_mode == "pad":
+        scale = min(height / rows, width / columns)
+        return (max(int(rows * scale + 0.5), 1), max(int(columns * scale + 0.5), 1)), (0, 0)
+    if preprocessing.crop_mode == "center":
+        height, width = max(height, width * rows // columns), max(width, height * columns // rows)
+    whole = round if preprocessing.crop_rounding == "even" else int
+    spares = height - preprocessing.size[0], width - preprocessing.size[1]
+    top, left = (whole(spare / 2) if spare >= 0 else -(-spare // 2) for spare in spares)
+    return (height, width), (top, left)
+
+
 def centre(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """The view that a model is evaluated on. A ``crop_pct`` above 1 leaves a black border, as in timm."""
-    (height, width), target = preprocessing.size, list(preprocessing.resized)
     if preprocessing.crop_mode == "center":
-        pixels = _without_far_ends(pixels, target)
-        rows, columns = pixels.shape[:2]
-        target = [max(target[0], target[1] * rows // columns), max(target[1], target[0] * columns // rows)]
-    pixels = resize(pixels, (target[0], target[1]), preprocessing.interpolation)
-    if any(lacks := [max(side - has, 0) for side, has in zip(preprocessing.size, target, strict=True)]):
-        pixels = np.pad(pixels, [*((lack // 2, lack - lack // 2) for lack in lacks), (0, 0)])
-    whole = round if preprocessing.crop_rounding == "even" else int
-    top, left = whole((len(pixels) - height) / 2), whole((pixels.shape[1] - width) / 2)
-    return pixels[top : top + height, left : left + width]
+        pixels = _without_far_ends(pixels, list(preprocessing.resized))
+    (height, width), (sides, (top, left)) = preprocessing.size, placement(pixels.shape[:2], preprocessing)
+    kept = resize(pixels, sides, preprocessing.interpolation)[max(top, 0) : top + height, max(left, 0) : left + width]
+    if kept.shape[:2] == (height, width):
+        return kept
+    view = np.full((height, width, 3), preprocessing.border, np.uint8)
+    view[max(-top, 0) :, max(-left, 0) :][: len(kept), : kept.shape[1]] = kept
+    return view

@@ -32,10 +32,11 @@ def _of_values(processor: Any, size: tuple[int, int], channels: int) -> Preproce
     """The whole image at ``size``. Another rescaling than by 1/255 moves into the mean and the std."""
     levels = 1 / processor.rescale_factor if processor.do_rescale else 1
     share = 1.0 if abs(levels - 255) < 1e-3 else levels / 255
-    given = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    given = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0.0, 1.0)
     mean, std = (for_channels([v * share for v in np.ravel(x).tolist()], channels) for x in given)
     interpolation = _FILTERS.get(processor.resample, f"PIL filter {processor.resample}")
-    return Preprocessing(size, mean, std, interpolation, crop_mode="squash", crop_rounding="down")
+    is_bgr = bool(getattr(processor, "do_flip_channel_order", False)) and channels == 3
+    return Preprocessing(size, mean, std, interpolation, crop_mode="squash", crop_rounding="down", is_bgr=is_bgr)
 
 
 def _photo(height: int, width: int) -> np.ndarray:
@@ -77,9 +78,9 @@ def _converted(
     short = min(sides) + 7
     square, wide = _photo(short, short), _photo(short, short * 3 // 2)
     whole = _of_values(processor, pair(pixels(square).shape[2:]), channels)
-    photos, modes = [square, wide, _photo(short + 9, short)], ["squash", "center"]
+    photos, modes = [square, wide, _photo(short + 9, short)], ["squash", "center", "pad"]
     if pixels(wide).shape[2:] != whole.size:
-        photos, modes = [square], modes[1:] if classifies else modes[:1]
+        photos, modes = [square], modes[1:2] if classifies else modes[:1]
         log.warning(
             "The processor of this model keeps each image's shape, but a lowvit model takes one size, so images are "
             "%s to %d x %d. --img-size sets another.",
@@ -90,8 +91,8 @@ def _converted(
         if all(matches(candidate, photo) for photo in photos):
             return replace(candidate, size=size or candidate.size)
     raise LowvitError(
-        f"The {type(processor).__name__} in {source} does more than resize, take the centre and normalise, so lowvit "
-        "cannot give its pixels. Turn the rest off in its preprocessor_config.json, or use lowvit.quantize from Python."
+        f"The {type(processor).__name__} in {source} does more than resize, crop or pad, and normalise, so lowvit "
+        "cannot give its pixels. Use lowvit.quantize from Python, with that processor's tensors."
     )
 
 
@@ -105,13 +106,24 @@ def _placeholder(config: Any, size: tuple[int, int] | None) -> Preprocessing:
     return Preprocessing(size, mean, std, crop_mode="squash", crop_rounding="down")
 
 
+def has_processor(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _FILES)
+
+
+def reduces_labels(folder: Path | None) -> bool:
+    """Whether the processor takes 0 in a mask for no class, as for ADE20K. Older ones have a shorter name for that."""
+    configs = [files.read_json(folder / name) for name in _FILES if folder and (folder / name).exists()]
+    configs += [inner for config in configs if isinstance(inner := config.get("image_processor"), dict)]
+    return any(config.get(key) is True for config in configs for key in ("do_reduce_labels", "reduce_labels"))
+
+
 def preprocessing_in(
     folder: Path | None, model: Any, size: tuple[int, int] | None, usual_size: tuple[int, int] | None = None
 ) -> tuple[Preprocessing, tuple[str, ...]]:
     """With its fields that are unknown. ``size`` replaces that of any processor. ``usual_size`` is for without one."""
     from transformers import AutoImageProcessor
 
-    if folder is None or not any((folder / name).exists() for name in _FILES):
+    if folder is None or not has_processor(folder):
         return _placeholder(model.config, size or usual_size), (*OF_TRAINING, "crop_mode")
     try:
         with tempfile.TemporaryDirectory() as clean:  # transformers refuses JSON as Notepad saves it

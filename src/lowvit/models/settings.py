@@ -43,8 +43,8 @@ class ModelSettings:
     """What they are then divided by."""
     crop_pct: float | None = None
     """The share of the resized image's side that evaluation keeps."""
-    crop_mode: Literal["center", "squash"] | None = None
-    """Keep an image's shape and take its centre, or stretch it."""
+    crop_mode: Literal["center", "squash", "pad"] | None = None
+    """Keep an image's shape and take its centre, stretch it, or fit it all in at the top left."""
     interpolation: Literal["bilinear", "bicubic"] | None = None
     """The filter for resizing."""
 

@@ -5,6 +5,7 @@ transformers is imported only where it is used, because that takes seconds.
 
 import inspect
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,10 +74,21 @@ def model_class(name: str) -> Any:
     return found
 
 
+def renamed_modules(model: Any) -> dict[str, str]:
+    """Today's names, by those that the model's checkpoint has."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    weights = {key: tensor for key, tensor in model.state_dict().items() if key.endswith(".weight")}
+    names = {tensor.data_ptr(): key.removesuffix(".weight") for key, tensor in weights.items()}
+    stored = revert_weight_conversion(model, weights)
+    return {key.removesuffix(".weight"): names[t.data_ptr()] for key, t in stored.items() if t.data_ptr() in names}
+
+
 def task_name(model: Any) -> str:
+    """What a card says. Other tasks claim their own among the features."""
     kind = type(model).__name__
     if kind in ("DetrForObjectDetection", "YolosForObjectDetection", "TableTransformerForObjectDetection"):
-        return "boxes"  # other detectors score their queries in other ways, and are matched by their outputs
+        return "boxes"
     if "ForImageClassification" not in kind or not model.config.num_labels:
         return "features"
     if model.config.problem_type == "multi_label_classification":
@@ -86,7 +98,8 @@ def task_name(model: Any) -> str:
 
 def class_names(model: Any) -> tuple[tuple[str, ...], ...]:
     """Names and WordNet ids."""
-    count = 0 if task_name(model) == "features" else model.config.num_labels
+    has_classes = re.search("For(ImageClassification|ObjectDetection|SemanticSegmentation)", type(model).__name__)
+    count = model.config.num_labels if has_classes else 0
     return name_classes(count, [model.config.id2label.get(index, f"LABEL_{index}") for index in range(count)])
 
 

@@ -71,7 +71,40 @@ class ConvTranspose2d(nn.ConvTranspose2d):
         return patches.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
 
 
+def _open_clip_attention(
+    module: Any, forward: Callable, x: Tensor, k_x: Any = None, v_x: Any = None, attn_mask: Tensor | None = None
+) -> Tensor:
+    q, k, v = (
+        layer(x if own is None else own).unflatten(2, (module.num_heads, -1)).transpose(1, 2)
+        for layer, own in ((module.q_proj, x), (module.k_proj, k_x), (module.v_proj, v_x))
+    )
+    mask = attn_mask.unflatten(0, (len(x), -1)) if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
+    mixed = F.scaled_dot_product_attention(
+        module.ln_q(q), module.ln_k(k), v, mask, module.attn_drop.p * module.training
+    )
+    return module.out_drop(module.out_proj(module.ln_inner(mixed.transpose(1, 2).flatten(2))))
+
+
+class Projection(nn.Module):
+    """A linear layer in the place of a matrix that open_clip's tower multiplies by."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__()
+        self.linear = _linear(matrix.T, None, matrix)
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        return self.linear(x)
+
+
+def _is_of_open_clip(module: nn.Module, name: str) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("open_clip.transformer", name)
+
+
 def can_unfuse(module: Any) -> bool:
+    if _is_of_open_clip(module, "Attention"):
+        return module.logit_scale is None and module.head_scale is None and not hasattr(module, "q_proj")
+    if _is_of_open_clip(module, "VisionTransformer"):
+        return isinstance(module.proj, Tensor)
     if type(module) is nn.MultiheadAttention:
         return module.bias_k is None and not module.add_zero_attn
     if type(module) is nn.ConvTranspose2d:
@@ -83,7 +116,11 @@ def can_unfuse(module: Any) -> bool:
 def _unfuse(module: Any) -> None:
     if not can_unfuse(module):
         raise TypeError(f"{type(module).__name__} cannot be taken apart")
-    if isinstance(module, nn.ConvTranspose2d):
+    if _is_of_open_clip(module, "VisionTransformer"):
+        projection, replaced = Projection(module.proj), []
+        del module.proj
+        module.proj = projection
+    elif isinstance(module, nn.ConvTranspose2d):
         bias = None if module.bias is None else module.bias.repeat_interleave(module.weight[0, 0].numel())
         module.linear = _linear(module.weight.flatten(1).T, bias, module.weight)
         replaced, module.__class__ = ["weight", "bias"], ConvTranspose2d
@@ -95,9 +132,13 @@ def _unfuse(module: Any) -> None:
         for part, weight, bias in zip("qkv", weights, biases, strict=True):
             module.add_module(f"{part}_proj", _linear(weight, bias, module.out_proj.weight))
         # Without in_proj_bias, TransformerEncoderLayer calls this module instead of its own fused kernel.
-        replaced, module.__class__ = [*apart, "in_proj_weight", "in_proj_bias"], MultiheadAttention
+        replaced = [*apart, "in_proj_weight", "in_proj_bias"]
+        if isinstance(module, nn.MultiheadAttention):
+            module.__class__ = MultiheadAttention
+        else:
+            extend(module, _open_clip_attention)
     for name in replaced:
-        module.register_parameter(name, None)
+        setattr(module, name, None)
 
 
 def _add_bias(layer: Any) -> None:

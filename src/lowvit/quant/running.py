@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowvit.errors import LowvitError
 from lowvit.quant.float_basis import needs_no_twin, rotated
 
 Outputs = dict[str, Tensor]
@@ -79,6 +80,20 @@ def outputs(model: nn.Module, images: Tensor) -> Outputs:
             tokens = network.forward_features(images)
             return dict(_named({LOGITS: network.forward_head(tokens), TOKENS: tokens}, ""))
     return dict(_named(network(images), ""))
+
+
+def repeatable_outputs(model: nn.Module, images: Tensor) -> Outputs:
+    """Fail if they depend on chance. Nothing could then be compared with them."""
+    before, found = torch.get_rng_state(), outputs(model, images.clone())
+    if images.is_cpu and before.equal(torch.get_rng_state()):
+        return found
+    for name, again in outputs(model, images.clone()).items():
+        if (again.double() - found[name].double()).norm() > 1e-2 * again.double().norm():
+            raise LowvitError(
+                f"The model's {name} changes from call to call, as with ViTMAE's random mask of patches. Remove that, "
+                "or load the weights into a plain encoder, as with transformers' ViTModel.from_pretrained."
+            )
+    return found
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:

@@ -125,15 +125,20 @@ def pixels_of(path: Path | str, folder: Path | str = HERE) -> np.ndarray:
             max(rows, columns * photo.height // photo.width),
             max(columns, rows * photo.width // photo.height),
         )
+    if pads := how["crop_mode"] == "pad":
+        scale = min(rows / photo.height, columns / photo.width)
+        rows, columns = (max(int(side * scale + 0.5), 1) for side in (photo.height, photo.width))
     whole, kept = round if how["crop_rounding"] == "even" else int, (min(width, columns), min(height, rows))
-    left, top = whole((columns - kept[0]) / 2), whole((rows - kept[1]) / 2)
+    left, top = (0, 0) if pads else (whole((columns - kept[0]) / 2), whole((rows - kept[1]) / 2))
     across, down = photo.width / columns, photo.height / rows
     right, bottom = min((left + kept[0]) * across, photo.width), min((top + kept[1]) * down, photo.height)
     photo = photo.resize(
         kept, Image.Resampling[how["interpolation"].upper()], (left * across, top * down, right, bottom)
     )
-    lacks = height - photo.height, width - photo.width  # with a crop_pct above 1
-    return np.pad(np.asarray(photo), [*((lack // 2, lack - lack // 2) for lack in lacks), (0, 0)])
+    means = how["mean"][:: -1 if how.get("is_bgr") else 1] * (3 // len(how["mean"]))
+    view = Image.new("RGB", (width, height), tuple(min(max(round(255 * mean), 0), 255) * pads for mean in means))
+    view.paste(photo, (0, 0) if pads else ((width - photo.width) // 2, (height - photo.height) // 2))
+    return np.array(view)
 
 
 def _as_ppm(pixels: bytes, width: int, height: int) -> bytes:

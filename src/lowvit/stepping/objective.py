@@ -78,7 +78,7 @@ class Objective(nn.Module):
         if features is not None:
             wanted_features = wanted_features.float()
             loss = loss + self.feature_weight * F.mse_loss(features.float(), wanted_features) / wanted_features.var()
-        if not task.reads_labels:
+        if not task.classifies:
             return (loss,)
         top1 = 100 * is_true(found[LOGITS].argmax(1, keepdim=True), labels).float().mean()
         if distilled is None:

@@ -1,6 +1,8 @@
 """Classifiers, whose logits choose one class, or say yes or no to each."""
 
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -8,8 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lowvit.models.card import Card
+from lowvit.models.frame import Frame
 from lowvit.quant.running import LOGITS, Outputs
-from lowvit.tasks.task import Column, Measures, Score, Task, mean, noise_like
+from lowvit.tasks.saving import save_csv
+from lowvit.tasks.task import Answer, Answers, BlindScore, Column, Measures, Score, Task, mean, noise_like
 
 _SOFTENING = 1.5  # so that images which the model is sure of still count
 _JUDGING = 2.5
@@ -40,7 +44,7 @@ class Classes(Task):
     prediction_columns = ("Class", "Probability")
     divergence_score = "kl"
     divergence_title = "KL divergence"
-    reads_labels = True
+    classifies = single_label = has_top = True
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
@@ -108,13 +112,24 @@ class Classes(Task):
         changed = {"class_lost": change < 0, "class_gained": change > 0}
         return {name: labels[rows].bincount(minlength=len(card.classes)).tolist() for name, rows in changed.items()}
 
-    def predict(self, found: Outputs, card: Card, top: int | None) -> dict[str, Any]:
-        best = self.probabilities(found[LOGITS])[0].topk(min(top or 5, len(card.classes)))
+    def blind(self, score: Score, classes: int) -> BlindScore | None:
+        name = "top1" if "top1" in score else "agreement"
+        return BlindScore(name, score[name] / 100, 1 / classes)
+
+    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        best = self.probabilities(found[LOGITS][None])[0].topk(min(top or 5, len(card.classes)))
         pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         return {"predictions": [{"class": card.classes[index], "probability": p} for index, p in pairs]}
 
-    def prediction_rows(self, entry: dict[str, Any]) -> list[tuple[str, ...]]:
-        return [(found["class"], f"{found['probability']:.1%}") for found in entry["predictions"]]
+    def prediction_rows(self, answer: Answer) -> list[tuple[str, ...]]:
+        return [(found["class"], f"{found['probability']:.1%}") for found in answer["predictions"]]
+
+    def save(self, answers: Answers, names: Sequence[str], card: Card, out: Path) -> None:
+        def row(path: str, answer: Answer) -> dict[str, Any]:
+            ranked = enumerate(answer["predictions"], 1)
+            return {"path": path} | {k + f"_{n}" * (n > 1): v for n, found in ranked for k, v in found.items()}
+
+        save_csv(out, ["path", "class", "probability"], (row(*each) for each in answers))
 
 
 def _as_marks(targets: Tensor, logits: Tensor) -> Tensor:
@@ -124,6 +139,7 @@ def _as_marks(targets: Tensor, logits: Tensor) -> Tensor:
 class IndependentLabels(Classes):
     name = "labels"
     columns: ClassVar = {"map": Column("mAP", 2, "%")} | {k: c for k, c in Classes.columns.items() if k != "top5"}
+    single_label, multi_label = False, True
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -152,6 +168,9 @@ class IndependentLabels(Classes):
         # A blind guess has a class's share of the images for its precision.
         totals = {"map": math.fsum(precisions), "blind_map": measures["label"].sum().item() / len(measures["label"])}
         return {name: 100 * total / max(len(precisions), 1) for name, total in totals.items()} | means
+
+    def blind(self, score: Score, classes: int) -> BlindScore | None:
+        return BlindScore("map", score["map"] / 100, score["blind_map"] / 100) if "blind_map" in score else None
 
     def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
         probabilities = self.probabilities(found[LOGITS] / _SOFTENING)

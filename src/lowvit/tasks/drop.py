@@ -41,7 +41,7 @@ def _jackknife(task: Task, card: Card, measures: Measures, float_measures: Measu
 
     def drop_on(kept: torch.Tensor) -> float:
         ours, theirs = ({name: rows[kept] for name, rows in each.items()} for each in (measures, float_measures))
-        return task.score(theirs, card)[task.headline] - task.score(ours, card)[task.headline]
+        return task.headline_of(theirs, card) - task.headline_of(ours, card)
 
     groups = min(_GROUPS, count)
     group_of = torch.arange(count) % groups

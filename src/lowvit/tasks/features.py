@@ -1,17 +1,26 @@
-"""Encoders, dense models and regressors: any named outputs, matched to the float model's."""
+"""Encoders, whose answer is an embedding. Any model of no other task is matched to its float outputs likewise."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from lowvit.errors import LowvitError
 from lowvit.models.card import Card
-from lowvit.quant.running import LOGITS, TOKENS, Outputs
-from lowvit.tasks.task import Column, Measures, Score, Task, mean, noise_like
+from lowvit.models.frame import Frame
+from lowvit.quant.running import TOKENS, Outputs
+from lowvit.tasks.saving import saving_arrays
+from lowvit.tasks.task import Answer, Answers, BlindScore, Column, Measures, Pictures, Score, Task, mean, noise_like
 
 NEIGHBOURS = 10
-_QUERIES = 1024  # at a time, so that memory grows with the images and not with their square
+_QUERIES = 128  # at a time, so that memory grows with the images and not with their square
+_MOST_QUERIES = 4096  # and likewise time. Their recall has a standard error below 0.003.
+_SHOWN_QUERIES, _SHOWN_NEIGHBOURS = 3, 5
 _TINY = 1e-20
 
 
@@ -33,20 +42,18 @@ def _patches(outputs: Outputs, pooled: str | None) -> Tensor:
     return (tokens if is_channels_last else tokens.movedim(1, -1)).flatten(1, -2)
 
 
-def _nearest(features: Tensor, start: int, count: int) -> Tensor:
-    similar = features[start : start + _QUERIES] @ features.T
-    similar.diagonal(start).fill_(-torch.inf)
-    return similar.topk(count).indices
+def _nearest(units: Tensor, queries: Tensor, count: int) -> Tensor:
+    return (units[queries] @ units.T).scatter_(1, queries[:, None], -torch.inf).topk(count).indices
 
 
 def recall(found: Tensor, wanted: Tensor) -> float:
     """The share of each image's ten nearest others, by cosine, that ``found`` keeps from ``wanted``."""
     count, units = min(NEIGHBOURS, len(found) - 1), [F.normalize(x.double()) for x in (found, wanted)]
-    kept = 0
-    for start in range(0, len(found), _QUERIES):
-        ours, theirs = (_nearest(unit, start, count) for unit in units)
+    queries, kept = torch.randperm(len(found), generator=torch.Generator().manual_seed(0))[:_MOST_QUERIES], 0
+    for some in queries.split(_QUERIES):
+        ours, theirs = (_nearest(unit, some, count) for unit in units)
         kept += int((ours[:, :, None] == theirs[:, None]).sum())
-    return kept / (count * len(found))
+    return kept / (count * len(queries))
 
 
 class Features(Task):
@@ -59,6 +66,8 @@ class Features(Task):
     }
     prediction_columns: ClassVar[tuple[str, ...]] = ("Output", "Shape", "First values")
     divergence_title = "Relative squared error"
+    suffix = ".npz"
+    pictured = 48
 
     def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
         """Each output counts alike, whatever its size."""
@@ -98,46 +107,46 @@ class Features(Task):
             score["recall10"] = recall(*measures["pooled"].unbind(1))
         return score
 
-    def predict(self, found: Outputs, card: Card, top: int | None) -> dict[str, Any]:
-        return {"outputs": {name: (tensor[0] if tensor.ndim else tensor).tolist() for name, tensor in found.items()}}
+    def blind(self, score: Score, classes: int) -> BlindScore | None:
+        if "recall10" not in score or score["images"] <= 2 * NEIGHBOURS:  # among so few, most images are neighbours
+            return None
+        return BlindScore("recall10", score["recall10"], NEIGHBOURS / (score["images"] - 1))
 
-    def prediction_rows(self, entry: dict[str, Any]) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = []
-        for name, values in entry["outputs"].items():
-            tensor = torch.tensor(values)
-            first = " ".join(f"{value:.4g}" for value in tensor.flatten()[:4].tolist())
-            rows.append((name, " x ".join(map(str, tensor.shape)), first))
-        return rows
+    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        if pooled := _pooled({name: tensor[None] for name, tensor in found.items()}):
+            return {"embedding": found[pooled].numpy().copy()}
+        return {"outputs": {name: tensor.tolist() for name, tensor in found.items()}}
 
+    def prediction_rows(self, answer: Answer) -> list[tuple[str, ...]]:
+        arrays = {name: np.asarray(values) for name, values in answer.get("outputs", answer).items()}
+        return [
+            (name, " x ".join(map(str, array.shape)), " ".join(f"{value:.4g}" for value in array.flat[:4]))
+            for name, array in arrays.items()
+        ]
 
-class Values(Task):
-    """A regressor, whose logits are its answer."""
+    def save(self, answers: Answers, names: Sequence[str], card: Card, out: Path) -> None:
+        with saving_arrays(out) as arrays:
+            paths, embeddings = list[str](), np.empty((len(names), 0), np.float32)
+            for path, answer in answers:
+                if "embedding" not in answer:
+                    raise LowvitError(
+                        "No output of the model is one vector for an image. Use --json in place of --out."
+                    )
+                if not paths:
+                    embeddings = np.empty((len(names), len(answer["embedding"])), np.float32)
+                embeddings[len(paths)] = answer["embedding"]
+                paths.append(path)
+            arrays.update(paths=np.array(paths), embeddings=embeddings[: len(paths)])
 
-    name = "values"
-    columns: ClassVar = {"explained": Column("Explained", 2, "%"), "loss": Column("Loss", 4)}
-    prediction_columns = ("Output", "Value")
-    divergence_title = "Squared error"
-
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
-        return (found[LOGITS].float() - wanted[LOGITS].float()).square().mean(1)
-
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
-        return self.divergence(found, wanted).mean()
-
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
-        return {LOGITS: noise_like(found[LOGITS], generator)}
-
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
-        assert wanted is not None
-        return {"loss": self.divergence(found, wanted), "wanted": wanted[LOGITS]}
-
-    def score(self, measures: Measures, card: Card) -> Score:
-        loss, spread = mean(measures["loss"]), measures["wanted"].double().var(0, correction=0).mean().item()
-        return {"explained": 100 * (1 - loss / max(spread, _TINY)), "loss": loss}
-
-    def predict(self, found: Outputs, card: Card, top: int | None) -> dict[str, Any]:
-        pairs = zip(card.classes, found[LOGITS][0].tolist(), strict=True)
-        return {"predictions": [{"class": name, "value": value} for name, value in pairs]}
-
-    def prediction_rows(self, entry: dict[str, Any]) -> list[tuple[str, ...]]:
-        return [(found["class"], f"{found['value']:.6g}") for found in entry["predictions"]]
+    def pictures(self, photos: list[Image], before: list[Answer], after: list[Answer]) -> Pictures:
+        if len(photos) < 2 or "embedding" not in before[0]:
+            return []
+        queries, count = torch.arange(len(photos))[:_SHOWN_QUERIES], min(_SHOWN_NEIGHBOURS, len(photos) - 1)
+        units = (F.normalize(torch.tensor(np.stack([a["embedding"] for a in each]))) for each in (before, after))
+        old, new = (_nearest(unit, queries, count).tolist() for unit in units)
+        return [
+            [(f"Query, {title}", photos[query])]
+            + [(f"{rank}" + ", new" * (n not in old[query]), photos[n]) for rank, n in enumerate(nearest[query], 1)]
+            for query in range(len(queries))
+            for title, nearest in (("before", old), ("after", new))
+        ]

@@ -1,17 +1,23 @@
 """The tasks by name, and which one a model has."""
 
+import re
+
 from torch import nn
 
 from lowvit.errors import LowvitError
 from lowvit.models.card import Card
 from lowvit.models.transformers_models import is_transformers_model, task_name
 from lowvit.quant.running import LOGITS, Outputs
-from lowvit.tasks.boxes import Boxes
+from lowvit.tasks.boxes import Boxes, SigmoidBoxes
 from lowvit.tasks.classes import Classes, IndependentLabels
-from lowvit.tasks.features import Features, Values
+from lowvit.tasks.depth import DEPTH, Depth
+from lowvit.tasks.features import Features
+from lowvit.tasks.masks import Masks
 from lowvit.tasks.task import Task
+from lowvit.tasks.values import Values
 
-TASKS: dict[str, Task] = {task.name: task for task in (Classes(), IndependentLabels(), Values(), Features(), Boxes())}
+_KINDS = Classes, IndependentLabels, Values, Features, Boxes, SigmoidBoxes, Depth, Masks
+TASKS: dict[str, Task] = {kind.name: kind() for kind in _KINDS}
 
 
 def task_named(name: str) -> Task:
@@ -20,16 +26,21 @@ def task_named(name: str) -> Task:
     return TASKS[name]
 
 
+def _task(name: str, architecture: str) -> Task:
+    claims = (task for task in TASKS.values() if name == "features" and re.search(task.architectures, architecture))
+    return next(claims, task_named(name))
+
+
 def task_of(card: Card) -> Task:
-    return task_named(card.task or {0: "features", 1: "values"}.get(len(card.classes), "classes"))
+    return _task(card.task or {0: "features", 1: "values"}.get(len(card.classes), "classes"), card.architecture)
 
 
 def task_for(model: nn.Module, found: Outputs) -> Task:
     """For any module, given what it returns. One that has no card is a classifier if it gives only logits."""
     is_logits = list(found) == [LOGITS] and found[LOGITS].ndim == 2 and found[LOGITS].shape[1] > 1
-    task = task_named("classes" if is_logits else "features")
+    task = task_named("classes" if is_logits else "depth" if DEPTH in found else "features")
     if card := vars(model).get("card"):
         task = task_of(card)
     elif is_transformers_model(model):
-        task = task_named(task_name(model))
-    return task_named("features") if task.reads_labels and not is_logits else task  # such as after a change of its head
+        task = _task(task_name(model), type(model).__name__)
+    return task_named("features") if task.classifies and not is_logits else task  # such as after a change of its head

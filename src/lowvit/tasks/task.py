@@ -2,16 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
+from torch.nn import functional as F
 
 from lowvit.models.card import Card
+from lowvit.models.frame import Frame
 from lowvit.quant.running import Outputs
 
 Measures = dict[str, Tensor]  # each with a row for each image
-Score = dict[str, Any]  # numbers, and for a classifier lists by class
+Score = dict[str, Any]  # numbers, and lists by class
+Truth = Any  # of a batch: a classifier's labels as a tensor, a list of annotations, or None
+Answer = dict[str, Any]  # for one photo: what JSON can hold, and numpy arrays
+Answers = Iterable[tuple[str, Answer]]  # by the photo's name, each computed when it is asked for
+Pictures = list[list[tuple[str, Image]]]  # in rows, with captions
 
 
 class Column(NamedTuple):
@@ -31,6 +40,14 @@ class Column(NamedTuple):
         return "none" if value is None or math.isnan(value) else f"{value:.{self.digits}f}"
 
 
+class BlindScore(NamedTuple):
+    """One of a model's scores beside that of a guess, both as shares of 1."""
+
+    name: str
+    found: float
+    guessed: float
+
+
 class Task(ABC):
     """``found`` is what a model gave for a batch, and ``wanted`` what its float model or teacher gave."""
 
@@ -41,8 +58,21 @@ class Task(ABC):
     """The score that holds the mean ``divergence``. If there is none, the headline picks a run's best checkpoint."""
     prediction_columns: ClassVar[tuple[str, ...]]
     divergence_title: ClassVar[str]
-    reads_labels: ClassVar[bool] = False
-    """Whether labelled images can score and train it. Otherwise it is matched to a float model."""
+    architectures: ClassVar[str] = "(?!)"
+    """A regex for the classes of transformers that have this task, where their card says only features."""
+    classifies: ClassVar[bool] = False
+    """Whether images' classes can score and train it. Otherwise it is matched to a float model."""
+    single_label: ClassVar[bool] = False
+    """Whether it chooses one class. Then labels can be stored, and the KL divergence foretells a drop."""
+    multi_label: ClassVar[bool] = False
+    annotations: ClassVar[str | None] = None
+    """The kind that can score it, if any: a key of ``data.sources.annotations.READERS``."""
+    has_top: ClassVar[bool] = False
+    """Whether an answer is a list that can be cut to the likeliest."""
+    suffix: ClassVar[str] = ".csv"
+    """Of the file that ``save`` writes, or nothing for a folder."""
+    pictured: ClassVar[int] = 0
+    """How many photos ``pictures`` takes."""
 
     @property
     def headline(self) -> str:
@@ -78,12 +108,27 @@ class Task(ABC):
         """Random directions along which a squared change of the outputs estimates the divergence."""
 
     @abstractmethod
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
+    def measure(self, found: Outputs, wanted: Outputs | None, labels: Truth) -> Measures:
         """What ``score`` needs of a batch. There are ``wanted`` outputs, true ``labels``, or both."""
 
     def score(self, measures: Measures, card: Card) -> Score:
         """From the measures of all images, in any order."""
         return {name: mean(values) for name, values in measures.items()}
+
+    def headline_of(self, measures: Measures, card: Card) -> float:
+        return self.score(measures, card)[self.headline]
+
+    def details(self, score: Score, card: Card) -> Score:
+        """What ``eval --json`` adds to the numbers."""
+        return {}
+
+    def remark(self, score: Score, card: Card) -> str | None:
+        """The same in a sentence."""
+        return None
+
+    def blind(self, score: Score, classes: int) -> BlindScore | None:
+        """None where a guess has no known score."""
+        return None
 
     def answers(self, measures: Measures) -> int | None:
         """How many the headline counts as right or wrong. None if it is not a count."""
@@ -98,12 +143,32 @@ class Task(ABC):
         return {}
 
     @abstractmethod
-    def predict(self, found: Outputs, card: Card, top: int | None) -> dict[str, Any]:
-        """The JSON entry for a batch of one image."""
+    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        """From the outputs for one photo, which are on the CPU and have no axis for the batch."""
 
     @abstractmethod
-    def prediction_rows(self, entry: dict[str, Any]) -> list[tuple[str, ...]]:
-        """That entry under ``prediction_columns``."""
+    def prediction_rows(self, answer: Answer) -> list[tuple[str, ...]]:
+        """That answer under ``prediction_columns``."""
+
+    @abstractmethod
+    def save(self, answers: Answers, names: Sequence[str], card: Card, out: Path) -> None:
+        """``names`` are of all the photos, so that it can refuse ``out`` before any answer is computed."""
+
+    def pictures(self, photos: list[Image], before: list[Answer], after: list[Answer]) -> Pictures:
+        """For the report: the float model's answers beside this one's."""
+        return []
+
+
+def joined(batches: Sequence[Measures]) -> Measures:
+    """On the CPU. A measure that lists something for each image is filled up with zeros along its second axis."""
+
+    def join(parts: list[Tensor]) -> Tensor:
+        if parts[0].ndim == 3:
+            longest = max(part.shape[1] for part in parts)
+            parts = [F.pad(part, (0, 0, 0, longest - part.shape[1])) for part in parts]
+        return torch.cat(parts).cpu()
+
+    return {name: join([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def mean(values: Tensor) -> float:

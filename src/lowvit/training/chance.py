@@ -1,7 +1,6 @@
 """Notice a model that does no better than a guess, such as a classifier that is fed or read wrongly."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +14,6 @@ from lowvit.data.sources.options import DataOptions
 from lowvit.models.card import card_of
 from lowvit.quant.running import LOGITS, evaluating, outputs
 from lowvit.tasks.classes import is_true
-from lowvit.tasks.features import NEIGHBOURS
-from lowvit.tasks.task import Score, Task
 
 _FEWEST, _MOST = 16, 512  # images
 _BATCHES = 16  # at most, so that a large model is not kept long
@@ -30,26 +27,6 @@ def _limit(chance: float) -> float:
 
 def is_near_chance(found: float, guessed: float) -> bool:
     return found < _limit(guessed)
-
-
-class BlindScore(NamedTuple):
-    """One of a model's scores beside that of a guess, both as shares of 1."""
-
-    name: str
-    found: float
-    guessed: float
-
-
-def blind_score(task: Task, score: Score, classes: int) -> BlindScore | None:
-    """None for a task in which a guess has no known score."""
-    if "blind_map" in score:
-        return BlindScore("map", score["map"] / 100, score["blind_map"] / 100)
-    if task.name == "classes":
-        name = "top1" if "top1" in score else "agreement"
-        return BlindScore(name, score[name] / 100, 1 / classes)
-    if "recall10" in score and score["images"] > 2 * NEIGHBOURS:  # among fewer, most images are neighbours
-        return BlindScore("recall10", score["recall10"], NEIGHBOURS / (score["images"] - 1))
-    return None
 
 
 @torch.no_grad()

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from lowvit import devices, distributed
 from lowvit.console import bar
-from lowvit.data.batches import centre_batches, inference_batch
+from lowvit.data.batches import batches_with_truth, inference_batch
 from lowvit.data.labels.opening import check_same_classes
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
@@ -19,7 +20,7 @@ from lowvit.quant.finite import finite_outputs
 from lowvit.quant.running import evaluating, outputs
 from lowvit.tasks.drop import paired_drop
 from lowvit.tasks.table import task_of
-from lowvit.tasks.task import Measures, Score, Task
+from lowvit.tasks.task import Measures, Score, Task, Truth, joined
 
 EVALUATING = "Evaluating"
 
@@ -34,9 +35,9 @@ def _shapes(model: nn.Module) -> list[str]:
 def check_comparable(other: nn.Module, name: object, model: nn.Module) -> None:
     """Fail unless ``other`` can teach or judge ``model``."""
     card, classes = card_of(model), card_of(other).classes
-    if task_of(card).reads_labels:
+    if task_of(card).classifies:
         check_same_classes(classes, len(classes), card, name)
-    elif classes and not card.classes:
+    elif task_of(card_of(other)).classifies and not card.classes:
         raise LowvitError(
             f"The model lacks the classes of {name}. Tune it in float first, with `lowvit train --model MODEL --data "
             "DIR --out FLOAT` and no widths or teacher, then give --model FLOAT."
@@ -53,7 +54,7 @@ def _joined(batches: list[Measures]) -> Measures:
     batches = [own[i] for i in range(max(map(len, shares))) for own in shares if i < len(own)]
     if not batches:
         raise LowvitError("None of the validation images can be read. Check the folder.")
-    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    return joined(batches)
 
 
 def _score(task: Task, card: Card, ours: list[Measures], theirs: list[Measures]) -> Score:
@@ -81,8 +82,9 @@ def evaluate_each(
     card = card_of(models[0])
     task, ranks, size = task or task_of(card), distributed.world_size(), inference_batch(card.preprocessing, device)
 
-    def views(of: Card) -> Iterator[tuple[Tensor, Tensor]]:
-        for x, labels in centre_batches(images, of.preprocessing, options, device, distributed.rank(), ranks, size):
+    def views(of: Card) -> Iterator[tuple[Tensor, Truth]]:
+        shown = replace(images, annotations={}) if mirrored else images
+        for x, labels in batches_with_truth(shown, of.preprocessing, options, device, distributed.rank(), ranks, size):
             yield x.flip(-1) if mirrored else x, labels
 
     is_apart = judge is not None and card_of(judge).preprocessing != card.preprocessing
@@ -96,7 +98,7 @@ def evaluate_each(
             found = {model: finite_outputs(outputs(model, seen[model])) for model in batches}
             for model, own in batches.items():
                 wanted = None if judge is None else found[judge]
-                measures = task.measure(found[model], wanted, labels if images.classes else None)
+                measures = task.measure(found[model], wanted, labels)
                 own.append({name: values.to("cpu", copy=True) for name, values in measures.items()})
             progress.update(len(x) * ranks)
     return [_score(task, card, batches[model], batches[model if judge is None else judge]) for model in models]

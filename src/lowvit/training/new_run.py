@@ -16,6 +16,7 @@ from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
 from lowvit.data.batches import centre_views
 from lowvit.data.labels.opening import Labels, identity
+from lowvit.data.sources.annotations import annotated
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.unseen import (
@@ -63,11 +64,11 @@ _MEASURED = 16  # images, whose error sets --float-lr
 
 def _check_fits_task(job: Job, task: Task, model: nn.Module) -> None:
     name = job.model.model
-    if job.teaching.labels and task.name != "classes":
+    if job.teaching.labels and not task.single_label:
         raise LowvitError(f"Stored labels hold one class an image, which is not what {name} gives. Leave --labels out.")
     given = {"temperature": job.teaching.temperature, "classifier_only": job.model.classifier_only or None}
     for option, value in (given | {"feature_weight": job.teaching.feature_weight}).items():
-        if value is not None and not task.reads_labels:
+        if value is not None and not task.classifies:
             raise LowvitError(f"{flag(option)} does nothing for {name}, which is not a classifier. Leave it out.")
     if job.model.classifier_only and not classifier_names(model):
         raise LowvitError(f"lowvit finds no classifier layer in {name}. Leave --classifier-only out.")
@@ -117,7 +118,7 @@ def _choose(
     if widths:
         chosen["calib"] = job.calibration.effort(job.quant, task_of(card_of(model)))
         chosen["step_lr"] = rates.step_rate(schedule.steps)
-    if widths and task_of(card_of(model)).reads_labels:
+    if widths and task_of(card_of(model)).classifies:
         chosen["feature_weight"] = 0.0 if job.teaching.given else 1.0
     return chosen
 
@@ -215,9 +216,10 @@ def create_run(
     task = task_of(card_of(model))
     _check_fits_task(job, task, model)
     training, validation = (relabel(images, card_of(model)) for images in (training, validation))
+    validation = annotated(validation, card_of(model))
     if job.teaching.task_loss_weight and not training.classes:
         raise LowvitError("--task-loss-weight needs a classifier and labelled images. Leave it out.")
-    if validation.is_multi_label and task.name != "labels":
+    if validation.is_multi_label and not task.multi_label:
         raise LowvitError("Only the validation images have several labels each. If that is right, pass --multi-label.")
     if not (validation.classes or job.quant.active or job.teaching.teacher):
         raise LowvitError("Unlabelled validation images need a model to agree with. Give --teacher, or class folders.")
@@ -264,7 +266,7 @@ def create_run(
         labels=None if labels is None else identity(labels, training),
         teacher_digest=teacher_digest,
         new_classifier=untrained and job.model.pretrained,
-        labelled=bool(validation.classes),
+        labelled=validation.is_labelled,
         reference_is_float=reference_is_float,
         step=job.run.start_epoch * epoch_steps(len(training), options["batch_size"]),
         scores={},

@@ -20,7 +20,8 @@ from lowvit.calibration.placing import ROUNDING
 from lowvit.calibration.statistics import MEASURING
 from lowvit.checkpoint.container import ModelFile
 from lowvit.console import Stages, log, one_bar
-from lowvit.data.batches import centre_batches, centre_views
+from lowvit.data.batches import batches_with_truth, centre_views
+from lowvit.data.sources.annotations import annotated
 from lowvit.data.sources.images import ImageSet
 from lowvit.errors import LowvitError
 from lowvit.export.sizes import check_fits
@@ -28,6 +29,7 @@ from lowvit.models.card import card_of
 from lowvit.paths import LAST
 from lowvit.quant.convert import plan_of
 from lowvit.tasks.table import task_of
+from lowvit.tasks.task import Truth
 from lowvit.training import run_folder
 from lowvit.training.evaluation import EVALUATING
 from lowvit.training.job import Job
@@ -35,7 +37,7 @@ from lowvit.training.new_run import Calibrated, create_run, quantize_model
 from lowvit.training.state import RunState, Summary
 from lowvit.training.train import train_from_checkpoint
 
-Batches = list[tuple[Tensor, Tensor | None]]  # images, and their labels if they have any
+Batches = list[tuple[Tensor, Truth]]
 _HELD_SHARE = 4  # one training image in so many
 _USUAL_TRIALS = 3
 
@@ -107,8 +109,7 @@ class _Quantizer:
         self.progress.enter_context(one_bar(stages))
         if self.choice and held_out:
             log.warning("Calibrating on %d training images, and choosing the bits on %d others.", count, len(held_out))
-            views = centre_batches(held_out, view, job.data, device)
-            batches = [(x, labels if held_out.classes else None) for x, labels in views]
+            batches = list(batches_with_truth(annotated(held_out, card_of(model)), view, job.data, device))
             if sum(len(x) for x, _ in batches) < 2:
                 raise LowvitError("Fewer than two of the held-out images can be read. Check --data.")
             judge = self.choice.judge(model, batches), f"{self.choice.goal} on {held_out.fingerprint()}"

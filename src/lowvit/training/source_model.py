@@ -116,14 +116,14 @@ def open_source_model(
         raise LowvitError("Float training needs class folders or labels. Without them, give --teacher or --labels.")
     is_named = options.num_classes or options.classes
     if supervised and (
-        not task_of(card).reads_labels
+        not task_of(card).classifies
         or (untrained and not is_named)
         or (is_order_unknown(images, card) and not options.classes)
     ):
         _give_new_classifier(model, images, options)
         return model, True
     card = settled(card, ModelSettings(multi_label=options.multi_label))
-    if not task_of(card).reads_labels:
+    if not task_of(card).classifies:
         return model, False
     if (supervised or untrained) and images.is_multi_label:  # it is about to learn so
         card = replace(card, task="labels")

@@ -40,7 +40,7 @@ def headline_drop(score: Score, other: Score, task: Task) -> Drop | None:
     for each in score, other:
         if drop := drop_in(each):
             errors.append(drop.error)
-        elif task.reads_labels:  # that of a share of the images, and at least one image's worth
+        elif task.classifies:  # that of a share of the images, and at least one image's worth
             spread = abs(each[task.headline] * (100 - each[task.headline]))
             errors.append(max(math.sqrt(spread / each["images"]), 100 / each["images"]))
         else:
@@ -51,7 +51,7 @@ def headline_drop(score: Score, other: Score, task: Task) -> Drop | None:
 def is_worse(score: Score, other: Score, summary: Summary) -> bool:
     task = task_named(summary.get("task", "classes"))
     if summary.get("ranks_by_divergence") and task.divergence_score in score:
-        drop = headline_drop(score, other, task) if summary["labelled"] and task.reads_labels else None
+        drop = headline_drop(score, other, task) if summary["labelled"] and task.classifies else None
         if drop is None or drop.is_within_noise:  # or else the true labels have spoken clearly
             return score[task.divergence_score] > other[task.divergence_score]
     return score[task.headline] < other[task.headline]
@@ -68,7 +68,9 @@ def check_scores(scores: dict[str, Score], task: str, source: Path) -> None:
     for name, score in scores.items():
         needed = {task_named(task).headline, "images", *(["step"] * (name != "reference"))}
         lists = {key: value for key, value in score.items() if not isinstance(value, int | float)}
-        files.typed(source, lists, dict[Literal["class_top1", "class_lost", "class_gained"], list[float | None]])
+        files.typed(
+            source, lists, dict[Literal["class_top1", "class_lost", "class_gained", "class_iou"], list[float | None]]
+        )
         if missing := needed - score.keys():
             raise LowvitError(f"Could not read {source}: its {name} score lacks {some(missing)}. Restore the file.")
 

@@ -20,6 +20,7 @@ from lowvit.data.labels.store import fingerprint_in
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources import listing
+from lowvit.data.sources.annotations import annotated
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.splits import open_splits
@@ -64,7 +65,7 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, state: RunState
     model, heads, batch = objective.student, classifier_names(objective.student), job.resolved().batch_size
     model.train(not state.in_eval_mode)
     # A timm classifier uses all of its parameters.
-    if schedule.steps and (is_transformers_model(model) or not objective.task.reads_labels):
+    if schedule.steps and (is_transformers_model(model) or not objective.task.classifies):
         for parameter in defaults.unused_parameters(model, objective.task):
             parameter.requires_grad_(False)  # DDP would wait for its gradient
     if job.model.classifier_only:
@@ -164,6 +165,8 @@ def train_from_checkpoint(
     batch, crops = resolved.batch_size, resolved.num_crops
     check_batch(batch, crops, job.run.grad_accum_steps or 1)
     training, validation = relabel(training, card), relabel(validation, card)
+    if state.labelled:
+        validation = annotated(validation, card)
     if len({state.true_labels, labels_digest(training, validation)} - {None}) > 1:
         raise LowvitError(f"The images' labels have changed since {folder} began. Restore them, or start a new run.")
     labels, teacher = open_teachers(job.teaching, training, model, device)

@@ -77,7 +77,7 @@ def _on_held_out(record: Record) -> str | None:
 
 def _on_validation(record: Record, summary: Summary) -> str:
     score, limit, drop = chosen_score(summary), record.goal.as_flag, drop_in(chosen_score(summary))
-    if task_named(summary["task"]).headline == "top1" and not summary["labelled"]:
+    if task_named(summary["task"]).single_label and not summary["labelled"]:
         expected = POINTS_PER_KL * score["kl"]
         return (
             f"Validation has no labels to confirm {limit}. Its KL divergence suggests a drop of {expected:.2f} points."
@@ -93,7 +93,7 @@ def _on_validation(record: Record, summary: Summary) -> str:
 def misses(record: Record, summary: Summary) -> bool:
     """Whether no candidate passed, or validation shows beyond noise that the chosen one should not have."""
     drop = drop_in(chosen_score(summary))
-    is_counted = task_named(summary["task"]).headline != "top1" or summary["labelled"]
+    is_counted = not task_named(summary["task"]).single_label or summary["labelled"]
     return bool(_on_held_out(record) or (is_counted and drop and drop.size - drop.margin > record.goal.limit))
 
 

@@ -13,7 +13,7 @@ from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import card_of
 from lowvit.quant.running import Outputs
 from lowvit.tasks.drop import Drop, least_error, paired_drop
-from lowvit.tasks.task import Measures, Task
+from lowvit.tasks.task import Measures, Task, Truth, joined
 
 POINTS_PER_KL = 50  # derived in docs/search.md
 _DOUBT = 0.5  # how far that rule may be off, as a share
@@ -75,7 +75,7 @@ class Judge:
 
     @devices.true_float32()
     @torch.no_grad()
-    def __init__(self, reference: nn.Module, task: Task, batches: list[tuple[Tensor, Tensor | None]]) -> None:
+    def __init__(self, reference: nn.Module, task: Task, batches: list[tuple[Tensor, Truth]]) -> None:
         """``batches`` are images, and their labels if they have any."""
         self.task, self.card, self.batches = task, card_of(reference), batches
         self.wanted = self._outputs(reference)
@@ -88,14 +88,13 @@ class Judge:
     @property
     def least_drop(self) -> Drop:
         """What a model with the float model's own outputs would get. Top-1 has the divergence to go by."""
-        return Drop(0, 0 if self.task.headline == "top1" else least_error(self.task, self.float_measures))
+        return Drop(0, 0 if self.task.single_label else least_error(self.task, self.float_measures))
 
     def _outputs(self, model: nn.Module) -> list[Outputs]:
         return judged_outputs(model, [images for images, _ in self.batches])
 
     def _measures(self, found: list[Outputs]) -> Measures:
-        batches = list(map(self.task.measure, found, self.wanted, (labels for _, labels in self.batches)))
-        return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
+        return joined(list(map(self.task.measure, found, self.wanted, (labels for _, labels in self.batches))))
 
     @devices.true_float32()
     @torch.no_grad()
@@ -104,7 +103,7 @@ class Judge:
         found = self._outputs(model)
         drop = paired_drop(self.task, self.card, self._measures(found), self.float_measures)
         divergences = torch.cat(list(map(self.task.divergence, found, self.wanted)))
-        if self.task.headline == "top1":
+        if self.task.single_label:
             # Without labels every changed answer counts as lost, though about half are gains.
             drop = steadied(None if self.batches[0][1] is None else drop, divergences)
         return drop, divergences.mean().item()

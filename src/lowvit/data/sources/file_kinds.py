@@ -20,7 +20,7 @@ _MASKS = re.compile(
     r"(?<![a-z])(masks?|labels?|annotations?|anns?|gts?|gt(fine|coarse)|ground[ _-]?truths?|trimaps?|depths?|segs?"
     r"|segmentations?(class|object)?(aug)?)(?![a-z])"
 )
-_MASK_FILE = re.compile(r"[_.-](?:[Mm]ask|[Ss]eg(?:mentation)?|gt|GT)(?:_\d+)?\.\w+$")
+MASK_FILE = re.compile(r"[_.-](?:[Mm]ask|[Ss]eg(?:mentation)?|gt|GT)(?:_\d+)?\.\w+$")
 
 
 def is_unreadable_kind(name: str) -> bool:
@@ -69,7 +69,7 @@ def mask_folders(names: Sequence[str]) -> set[str]:
 def without_masks(found: list[os.DirEntry]) -> list[os.DirEntry]:
     """Of one folder's entries. 0_mask.png is a mask beside 0.jpg."""
     masks = mask_folders([entry.name for entry in found if entry.is_dir()])
-    if named := [entry.name for entry in found if _MASK_FILE.search(entry.name)]:
+    if named := [entry.name for entry in found if MASK_FILE.search(entry.name)]:
         stems = {stem(entry.name) for entry in found if is_photo(entry.name)}
-        masks |= {name for name in named if _MASK_FILE.sub("", name) in stems}
+        masks |= {name for name in named if MASK_FILE.sub("", name) in stems}
     return [entry for entry in found if entry.name not in masks]

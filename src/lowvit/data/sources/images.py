@@ -4,9 +4,10 @@ import hashlib
 import unicodedata
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -52,6 +53,8 @@ class ImageSet:
     members: np.ndarray  # indices into the source
     labels: np.ndarray  # for each member an index into ``classes``, or -1; or a row of them, if any has several
     classes: tuple[str, ...]  # empty if the images are unlabelled
+    given_as: Path | None = None  # the --data in which annotations may lie, unless labels are to be ignored
+    annotations: Mapping[int, Callable[[], Any]] = field(default_factory=dict)  # what reads each member's
 
     def __len__(self) -> int:
         return len(self.members)
@@ -59,6 +62,10 @@ class ImageSet:
     @property
     def is_multi_label(self) -> bool:
         return self.labels.ndim == 2
+
+    @property
+    def is_labelled(self) -> bool:
+        return bool(self.classes or self.annotations)
 
     def name(self, index: int) -> str:
         return self.source.name(self.members[index])

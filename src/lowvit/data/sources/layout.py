@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowvit.data.sources.cells import quoted
+from lowvit.data.sources.coco import read_images
 from lowvit.data.sources.companions import labelling_tables, shards_under
 from lowvit.data.sources.folders import scan
 from lowvit.data.sources.images import ImageSet
@@ -18,7 +19,7 @@ from lowvit.data.sources.table_files import kind_of, open_table
 from lowvit.data.sources.tables import columns_of, read_table, splits_in
 from lowvit.errors import LowvitError, some
 
-_OPTIONS = {"folders": "", "tar": "image_column label_column label_separator"}  # tables take all
+_OPTIONS = {"folders": "", "coco": "image_root", "tar": "image_column label_column label_separator"}  # tables take all
 
 
 class Part(NamedTuple):
@@ -76,9 +77,13 @@ def _of_files(root: Path, names: Iterable[str], options: DataOptions, has_split_
 
 
 def find_layout(path: Path, options: DataOptions) -> Layout:
+    if path.suffix.lower() == ".json" and path.is_file():
+        return Layout("coco", {None: Part(str(path), functools.partial(read_images, path, options.image_root))})
     if not path.is_dir():
         if not (kind_of(path.name) and path.is_file()):
-            raise LowvitError(f"{path} is not a folder, or a CSV, Parquet or tar file. Unpack it, or save it as CSV.")
+            raise LowvitError(
+                f"{path} is not a folder, or a CSV, COCO, Parquet or tar file. Unpack it, or save it as CSV."
+            )
         return _of_group([path], None, options)
     if shards := shards_under(path, options):
         return _of_files(path, shards, options)

@@ -65,9 +65,9 @@ def is_order_unknown(images: ImageSet, card: Card) -> bool:
 
 def completed(card: Card, images: ImageSet) -> Card:
     """``card``, with the class names that the images give it. Fails where that would be a guess."""
-    if not (task_of(card).reads_labels and images.classes):
+    if not (task_of(card).classifies and images.classes):
         return card
-    if images.is_multi_label and task_of(card).name != "labels":
+    if images.is_multi_label and not task_of(card).multi_label:
         raise LowvitError(
             "Some images have several labels, and the model is not known to give several. If it has a sigmoid for "
             "each class, add --multi-label. Otherwise give each image one label, or pass --ignore-labels."
@@ -87,10 +87,10 @@ def completed(card: Card, images: ImageSet) -> Card:
 
 
 def relabel(images: ImageSet, card: Card) -> ImageSet:
-    """The same images, labelled with the model's class numbers. For any model but a classifier, they have no labels."""
+    """The same images, labelled with the model's class numbers. Only a classifier keeps any."""
     if isinstance(images.source, NormalisedItems):
         images = replace(images, source=images.source.for_model(card.preprocessing))
-    if not (task_of(card).reads_labels and images.classes):
+    if not (task_of(card).classifies and images.classes):
         return images.unlabelled()
     if images.classes == card.classes:
         return images

@@ -13,8 +13,8 @@ COLUMN_OPTIONS = ("image_column", "label_column", "label_separator", "merge_rows
 @dataclass(frozen=True)
 class DataOptions:
     data: Path
-    """A folder of images, of class folders or of splits; a CSV file; or Parquet or tar files, or their folder. With
-    --dataset, its root."""
+    """A folder of images, of class folders or of splits; a CSV or COCO file; or Parquet or tar files, or their
+    folder. With --dataset, its root."""
     dataset: Literal["cifar10", "cifar100", "svhn", "stl10", "fashion-mnist"] | None = None
     """Read this torchvision data set under --data."""
     download: bool = False

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,10 @@ class _Data:
                 f"{part.title} has empty or missing files, or dangling links: {some(map(images.source.name, empty))}. "
                 "Replace or remove them, or pass --skip-unreadable."
             )
-        return images.unlabelled() if self.options.ignore_labels else images
+        if self.options.ignore_labels:
+            return images.unlabelled()
+        is_apart = self.is_given and part in self.candidates
+        return replace(images, given_as=self.options.val_data if is_apart else self.options.data)
 
     def _lacks_labels(self, part: Part) -> bool:
         """Beside labelled training images. A lone folder such as val/images is no class."""

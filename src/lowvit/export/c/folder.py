@@ -45,7 +45,7 @@ def contents_of(program: Program, card: Card, memory: Memory, format: str = "c")
         "checksum": "{:016x}{:016x}".format(*checksum),
         "outputs": {name: shape for name, (_, shape) in program.outputs.items()},
         "output_names": list(program.outputs),  # JavaScript would sort keys that are numbers
-        "probabilities": {"classes": "softmax", "labels": "sigmoid"}.get(task_of(card).name),
+        "probabilities": "softmax" if task_of(card).single_label else "sigmoid" if task_of(card).multi_label else None,
     }
     return {
         CARD: json.dumps(described | card.to_json(), indent=1).encode(),

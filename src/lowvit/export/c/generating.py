@@ -69,8 +69,7 @@ def _generated(program: Program, card: Card, sizes: dict[str, int], checksum: tu
         *(f"    .{name} = {value}," for name, value in network.items()),
         "};\n",
     ]
-    task = task_of(card).name
-    flags = {"has_classes": task == "classes", "has_labels": task == "labels"}
+    flags = {"has_classes": task_of(card).single_label, "has_labels": task_of(card).multi_label}
     header = _HEADER.format(**sizes, **flags, guard=f"{checksum[1]:016X}")
     return {"model.c": "\n".join(lines).encode(), "model.h": header.encode()}
 

@@ -54,4 +54,6 @@ class Writer(Weights):
 
     def pixel_map(self) -> int:
         normalize = Normalize(self.card.preprocessing)
-        return self.floats(torch.cat([normalize.scale, normalize.shift]).flatten())
+        return self.floats(
+            torch.cat([normalize.scale, normalize.shift, torch.full((1, 1, 1), normalize.is_bgr)]).flatten()
+        )

@@ -56,6 +56,11 @@ class Use:
     codes: dict[str, Coded] = field(default_factory=dict)
     transformed: dict[str, str] = field(default_factory=dict)  # the operands that change before they are quantized
 
+    @property
+    def tensors(self) -> list[str]:
+        """Those that the check reads."""
+        return [*self.inputs[:3], self.output, *self.transformed.values(), *(c.name for c in self.codes.values())]
+
 
 def grid_arrays(quantizer: Quantizer) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, np.ndarray]:
     """An activation's step, offset, and lowest and highest code, each a scalar or (heads, 1, 1)."""

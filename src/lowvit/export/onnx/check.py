@@ -6,12 +6,15 @@ So the model is run beside the graph, and takes over the graph's tensors before 
 
 import tempfile
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Protocol
 
 import onnx
 import onnxruntime as ort
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lowvit.export.exported import failed, is_close, is_rightly_rounded, tolerance
 from lowvit.export.onnx.builder import Use
@@ -25,6 +28,10 @@ from lowvit.quant.running import hooked, outputs
 
 INTEGER_KERNELS = ("MatMulInteger", "MatMulIntegerToFloat", "ConvInteger")
 _MOST_DIFFERING = 0.1  # of a tensor's values
+
+
+class Values(Protocol):
+    def __getitem__(self, name: str, /) -> Tensor: ...
 
 
 def optimised_operators(model: bytes) -> Counter[str]:
@@ -42,17 +49,19 @@ def check_kernels(lowered: Lowered) -> None:
         raise failed(f"ONNX Runtime runs {found} integer kernels for {lowered.integer_products} quantized products")
 
 
-def run_in_onnx_runtime(lowered: Lowered, images: Tensor, optimised: bool = True) -> dict[str, Tensor]:
-    options = ort.SessionOptions()
-    if not optimised:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    graph, names = lowered.exposing(lowered.checked_tensors())
-    values = open_session(graph, options).run(names, {INPUT: images.numpy()})
-    return {INPUT: images} | dict(zip(names, map(torch.from_numpy, values), strict=True))
+class _StableTopK(TorchFunctionMode):
+    """Among equal values, ONNX takes the first, and torch any. Detectors choose their queries so."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def top(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+            ranked = input.sort(dim=dim, descending=largest, stable=True)
+            return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
+
+        return (top if func in (torch.topk, Tensor.topk) else func)(*args, **(kwargs or {}))
 
 
 class _Shadow:
-    def __init__(self, model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module, lowered: Lowered, values: Values) -> None:
         self.values = values
         self.names: dict[nn.Module, str] = {layer: name for name, layer in quantized_layers(model).items()}
         self.waiting: dict[nn.Module, deque[Use]] = defaultdict(deque)
@@ -115,7 +124,7 @@ class _Shadow:
 
 
 @torch.no_grad()
-def check_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> None:
+def check_layers(model: nn.Module, lowered: Lowered, values: Values) -> None:
     """``values`` are the graph's checked tensors, from one run of it."""
     shadow = _Shadow(model, lowered, values)
     layers = list(shadow.waiting)  # without any that no output depends on
@@ -126,6 +135,7 @@ def check_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) 
         hooked([m for layer in layers if (m := getattr(layer, MIXER, None))], after=shadow.after_mixer),
         hooked({q for q in centred if q}, before=shadow.before_centred_values),
         hooked(operands, after=shadow.after_inexact),
+        _StableTopK(),
     ):
         for name, output in outputs(model, values[INPUT]).items():
             shadow.adopt(output, name, f"the output {name}")
@@ -134,7 +144,7 @@ def check_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) 
 class _LenientShadow(_Shadow):
     """For a runtime's fused kernels. They hide their codes, move quantizers, and round a few values otherwise."""
 
-    def __init__(self, model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module, lowered: Lowered, values: Values) -> None:
         super().__init__(model, lowered, values)
         self.differing: list[str] = []
 
@@ -152,7 +162,7 @@ class _LenientShadow(_Shadow):
 
 
 @torch.no_grad()
-def differing_layers(model: nn.Module, lowered: Lowered, values: dict[str, Tensor]) -> list[str]:
+def differing_layers(model: nn.Module, lowered: Lowered, values: Values) -> list[str]:
     """``values`` are the tensors between the graph's layers, from one run of it."""
     shadow = _LenientShadow(model, lowered, values)
     with hooked(list(shadow.waiting), shadow.before, shadow.after):

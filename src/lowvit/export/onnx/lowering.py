@@ -38,8 +38,7 @@ class Lowered:
 
     def checked_tensors(self) -> set[str]:
         """Those, and the operands that each layer makes."""
-        operands = ((*use.transformed.values(), *(coded.name for coded in use.codes.values())) for use in self.uses)
-        return self.between_layers().union(*operands)
+        return self.between_layers().union(*(use.tensors for use in self.uses))
 
     def exposing(self, tensors: set[str]) -> tuple[bytes, list[str]]:
         """The graph with ``tensors`` among its outputs, and the names of those in order."""

@@ -22,6 +22,10 @@ from lowvit.quant.running import hooked, outputs, sharing_copy
 DOMAIN = "lowvit"
 
 
+class FixedBatch(LowvitError):
+    """The model cannot be traced for any batch size."""
+
+
 @dataclass(frozen=True)
 class Skeleton:
     proto: onnx.ModelProto
@@ -108,7 +112,8 @@ def export_skeleton(model: nn.Module, example: Tensor, opset: int, fixes_batch: 
             )
     except torch.onnx.OnnxExporterError as error:
         reason = " ".join(str(error.__cause__ or error).split())[:300].rstrip(".")
-        raise LowvitError(f"torch cannot export this model to ONNX: {reason}. Export it as .safetensors.") from error
+        kind = FixedBatch if not fixes_batch and "inferred a static shape" in reason else LowvitError
+        raise kind(f"torch cannot export this model to ONNX: {reason}. Export it as .safetensors.") from error
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:

@@ -14,19 +14,22 @@ from lowvit import seals
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.export.onnx import openvino
-from lowvit.export.onnx.check import check_kernels, check_layers, run_in_onnx_runtime
+from lowvit.export.onnx.check import Values, check_kernels, check_layers
 from lowvit.export.onnx.integer import IntegerLowering
 from lowvit.export.onnx.lowering import Lowered, Lowering
 from lowvit.export.onnx.model import KIND, metadata
 from lowvit.export.onnx.qdq import QdqLowering
 from lowvit.export.onnx.qonnx import QonnxLowering, run_in_qonnx
-from lowvit.export.onnx.skeleton import Skeleton, export_skeleton
+from lowvit.export.onnx.skeleton import FixedBatch, Skeleton, export_skeleton
+from lowvit.export.onnx.stages import InStages
 from lowvit.models.card import Card
 from lowvit.quant.convert import plan_of
+from lowvit.quant.layers import quantized_weights
 from lowvit.quant.running import evaluating
 from lowvit.quant.targets import Target, misfits
 
 LARGEST_BATCH = 32  # the check holds every layer's input for the whole batch
+_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Dialect:
     lowering: type[Lowering]
     opset: int
     target: Target | None = None
-    run: Callable[[Lowered, Tensor], dict[str, Tensor]] = run_in_onnx_runtime  # for the check
+    run: Callable[[Lowered, Tensor], Values] = InStages  # for the check
     batch_size: int | None = None
     package: str | None = None  # that writing it needs, and the name of its extra
 
@@ -43,7 +46,7 @@ DIALECTS = {
     "onnx": Dialect(IntegerLowering, 21),  # the first opset with INT4
     # 18 is the oldest that torch writes. It has no Gelu, so that becomes the Erf which FINN looks for.
     # ONNX Runtime would move quantizers across transpositions, and so change the tensors that the check reads.
-    "qdq": Dialect(QdqLowering, 18, "qdq", partial(run_in_onnx_runtime, optimised=False)),
+    "qdq": Dialect(QdqLowering, 18, "qdq", partial(InStages, optimised=False)),
     "qonnx": Dialect(QonnxLowering, 18, "qonnx", run_in_qonnx, batch_size=1, package="qonnx"),
 }
 
@@ -76,16 +79,33 @@ def _dialect(format: str, model: nn.Module, batch_size: int | None) -> Dialect:
     return dialect
 
 
+def _stored_bytes(model: nn.Module, format: str) -> int:
+    """Of the weights, at least."""
+    bits = {
+        layer.weight: {"onnx": min(quantizer.bits().min().item(), 4), "qdq": 8}.get(format, 32)
+        for layer, quantizer in quantized_weights(model).values()
+    }
+    return int(sum(parameter.numel() * bits.get(parameter, 32) for parameter in model.parameters()) / 8)
+
+
 def write_checked(
     model: nn.Module, card: Card | None, path: Path, example: Tensor, format: str, batch_size: int | None
 ) -> tuple[Skeleton, Lowered]:
     seals.check_replaceable(path, KIND)
     dialect = _dialect(format, model, batch_size)
+    if (size := _stored_bytes(model, format)) > _LARGEST_FILE:
+        raise LowvitError(
+            f"Its weights would take {size / 1e9:.1f} GB, and an ONNX file holds 2. Use --format packed or c."
+        )
     batch_size = batch_size or dialect.batch_size
     # A free batch size is checked at another than was traced.
     images = example.detach().cpu()[torch.arange(batch_size or 3) % len(example)]
     with evaluating(model), torch.autocast("cpu", enabled=False):
-        skeleton = export_skeleton(model, images[: batch_size or 2], dialect.opset, fixes_batch=bool(batch_size))
+        try:
+            skeleton = export_skeleton(model, images[: batch_size or 2], dialect.opset, fixes_batch=bool(batch_size))
+        except FixedBatch:
+            log.warning("The model's code fixes the batch, so the file takes one image. --batch-size sets another.")
+            skeleton = export_skeleton(model, images := images[:1], dialect.opset, fixes_batch=True)
         lowered = dialect.lowering(skeleton, model).lowered()
         onnx.helper.set_model_props(lowered.proto, metadata(card, format))
         check_layers(model, lowered, dialect.run(lowered, images))

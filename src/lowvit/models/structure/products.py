@@ -31,8 +31,9 @@ class Product:
     """The matrix products that one module runs itself."""
 
     module: str
-    kind: Literal["layer", "attention", "constant", "other"]
-    """A constant is the same for every batch, such as a table of position biases. lowvit cannot reach an other."""
+    kind: Literal["layer", "attention", "constant", "bias", "other"]
+    """A constant is the same for every batch, such as a table of position biases. A bias is only added to attention's
+    logits, as SAM's positions are. lowvit cannot reach an other."""
     macs: int  # for one image
     follows: Literal["norm", "relu", "activation", "other"] = "other"
     attention: Attention | None = None  # that it is, or that it gives q, k or v to
@@ -82,7 +83,9 @@ def _product(node: Node) -> Product:
     if node.op == "matmul" and _is_written_attention(node.call):
         first, second, *_ = (other for other in node.call.nodes if other.op == "matmul")
         return Product(name, "attention", macs, attention=_attention(first, second))
-    return Product(name, "other", 0)
+    masks = [mask for other in node.call.nodes if other.op == "sdpa" for mask in other.inputs[3:]]
+    is_bias = any(node in ancestors(mask, lambda earlier: earlier.op in PRODUCT_OPS) for mask in masks)
+    return Product(name, "bias" if is_bias else "other", 0)
 
 
 def find_products(nodes: list[Node]) -> list[Product]:
@@ -97,7 +100,7 @@ def find_products(nodes: list[Node]) -> list[Product]:
 def with_roles(model: nn.Module, products: list[Product], blocks: list[str]) -> list[Product]:
     """Without blocks, all but the first and the last product count as being in one."""
     bases = {f"{name}.{BASIS}" for name, kinds in edits_of(model).items() if "basis" in kinds}
-    main = [p for p in products if p.kind != "constant" and p.module not in bases]
+    main = [p for p in products if p.kind not in ("constant", "bias") and p.module not in bases]
     inner = [i for i, p in enumerate(main) if any(within(p.module, block) for block in blocks)]
     inner = inner or list(range(1, len(main) - 1))
     found = {}

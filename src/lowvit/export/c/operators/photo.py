@@ -31,4 +31,6 @@ class Photo(Step):
             "is_bicubic": self.how.interpolation == "bicubic",
             "rounds_down": self.how.crop_rounding == "down",
             "target": writer.place(self.target),
+            "pads": self.how.crop_mode == "pad",
+            "border": self.how.border,
         }

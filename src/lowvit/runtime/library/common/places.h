@@ -30,7 +30,8 @@ INLINE uint8_t *codes_at(const worker *w, place p, size_t row, int column) {
 
 INLINE encoder fixed_encoder(const encoding *e) { return encoder_for((grid){e->step, e->zero, 0, (float)e->top}); }
 
-// One channel of `count` pixels from the one `at`, normalised. `map` has three factors, and a shift for each channel.
+// One channel of `count` pixels from the one `at`, normalised. `map` has three factors, a shift for each channel,
+// and then 1 if blue comes first.
 INLINE void read_pixels(const worker *w, const float *map, int channel, size_t at, int count, float *y, int spacing) {
   const lowvit_network *n = w->network;
   const float factor = map[channel], shift = map[3 + channel];
@@ -41,12 +42,13 @@ INLINE void read_pixels(const worker *w, const float *map, int channel, size_t a
     return;
   }
   const uint8_t *rgb = w->pixels + 3 * at;
+  const int colour = map[3 + n->channels] ? 2 - channel : channel;
   if (n->channels == 1)
     for (int i = 0; i < count; i++, rgb += 3)
       y[i * spacing] = rgb[0] * map[0] + rgb[1] * map[1] + rgb[2] * map[2] + shift;
   else
     for (int i = 0; i < count; i++, rgb += 3)
-      y[i * spacing] = rgb[channel] * factor + shift;
+      y[i * spacing] = rgb[colour] * factor + shift;
 }
 
 #endif

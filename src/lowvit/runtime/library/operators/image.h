@@ -8,7 +8,7 @@ typedef struct {
 
 static inline uint64_t check_image(file f, const image_step *s) {
   const int channels = f.network->channels, pixels = f.network->height * f.network->width;
-  const bool is_right = has_words(f, s->pixel_map, 3 + channels) && has_words(f, s->scale, channels) &&
+  const bool is_right = has_words(f, s->pixel_map, 4 + channels) && has_words(f, s->scale, channels) &&
                         has_words(f, s->shift, channels) && can_deliver(f, s->encode, s->target, pixels, channels) &&
                         (s->encode.kind == AS_FLOATS || s->target.stride == channels);
   return is_right ? (sizeof(float) + 1) * padded(channels * f.network->width, PANEL) : 0;

@@ -9,6 +9,8 @@ typedef struct {
   flag is_bicubic;    // or bilinear
   flag rounds_down;   // half of an odd margin, or else to even
   place target;
+  flag pads;         // with which those are the most sides, and the photo lies at the top left
+  int32_t border[3]; // the colour around it
 } photo_step;
 
 // The photo's pixels that make one of the model's, along one axis.
@@ -38,6 +40,10 @@ static inline uint64_t check_photo(file f, const photo_step *s) {
 
 static inline int64_t resized_side(const photo_step *s, const lowvit_photo *p, int axis) {
   const int64_t sides[] = {p->height, p->width}, kept = s->resized[!axis] * sides[axis] / sides[!axis];
+  if (s->pads) {
+    const int64_t nearest = (2 * s->resized[!axis] * sides[axis] + sides[!axis]) / (2 * sides[!axis]);
+    return nearest < 1 ? 1 : nearest < s->resized[axis] ? nearest : s->resized[axis];
+  }
   return s->keeps_aspect && kept > s->resized[axis] ? kept : s->resized[axis];
 }
 
@@ -56,16 +62,16 @@ typedef struct {
   int side;       // of the photo
   double scale;   // its pixels for each resized one
   int64_t margin; // the resized pixels before the model's first
-  range kept;     // the model's pixels that are not a black border
+  range kept;     // the model's pixels that are not a border
 } photo_axis;
 
 static photo_axis axis_of(const worker *w, const photo_step *s, int axis) {
   const int side = axis ? w->photo->width : w->photo->height, size = axis ? w->network->width : w->network->height;
   const int64_t resized = resized_side(s, w->photo, axis), spare = resized - size;
-  photo_axis a = {s->is_bicubic, side, (double)side / resized, spare / 2, {0, size}};
+  photo_axis a = {s->is_bicubic, side, (double)side / resized, s->pads ? 0 : spare / 2, {0, size}};
   if (spare < 0)
     a.kept = (range){(int)-a.margin, (int)(resized - a.margin)};
-  else if (!s->rounds_down && spare % 4 == 3)
+  else if (!s->pads && !s->rounds_down && spare % 4 == 3)
     a.margin++;
   return a;
 }
@@ -133,11 +139,11 @@ static void resize_columns(const worker *w, const photo_axis *down, const footpr
   }
 }
 
-static void write_columns(const worker *w, const photo_step *s, int first, int count, const int32_t *sums) {
+static void write_columns(const worker *w, const photo_step *s, int first, int count, range kept, const int32_t *sums) {
   for (int y = 0; y < w->network->height; y++, sums += 3 * PHOTO_COLUMNS) {
     uint8_t *to = codes_at(w, s->target, 0, 3 * (y * w->network->width + first));
     for (int i = 0; i < 3 * count; i++)
-      to[i] = (uint8_t)to_level(sums[i]);
+      to[i] = (uint8_t)(y >= kept.first && y < kept.end ? to_level(sums[i]) : s->border[i % 3]);
   }
 }
 
@@ -166,7 +172,7 @@ static inline void run_photo(const worker *w, const photo_step *s) {
       memset(sums, 0, at.end - at.sums);
       if (count)
         resize_columns(w, &down, columns, count);
-      write_columns(w, s, first, most(count, 1), sums);
+      write_columns(w, s, first, most(count, 1), count ? down.kept : (range){0, 0}, sums);
     }
   }
 }

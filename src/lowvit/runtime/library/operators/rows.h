@@ -32,7 +32,7 @@ static inline int rows_at_once(const rows_step *s) { return most(1, least(ROW_BA
 static inline bool can_cut_patches(file f, const rows_step *s, int64_t patches) {
   const lowvit_network *n = f.network;
   return within(s->patch[0], 1, n->height) && within(s->patch[1], 1, n->width) && s->pieces == 1 &&
-         s->width == n->channels * s->patch[0] * s->patch[1] && has_words(f, s->pixel_map, 3 + n->channels) &&
+         s->width == n->channels * s->patch[0] * s->patch[1] && has_words(f, s->pixel_map, 4 + n->channels) &&
          within(patches, 1, n->height / s->patch[0] * (n->width / s->patch[1]));
 }
 

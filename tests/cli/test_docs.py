@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +69,35 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
             Image.fromarray(pixels).save("cat.jpg", "PNG")
             exec(snippet, names)
             assert abs(names["pixels"] - centre(decode("cat.jpg"), view).astype(int)).max() <= 1
+        model = quantized()
+        model.card = replace(model.card, preprocessing=replace(model.card.preprocessing, crop_mode="pad", is_bgr=True))
+        lowvit.export_onnx(model, "model.onnx")
+        exec(snippet, names)
+        assert abs(names["x"] - lowvit.transform(model)("cat.jpg").numpy()).max() < 0.02
+
+
+def test_the_walk_throughs_of_answers(tmp_path, monkeypatch, data, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(data, "photos")
+    shutil.copy(data / "val/red/2.png", "cat.jpg")
+    save_family("dinov2", tmp_path / "dinov2-small")
+    detector = save_family("detr", tmp_path / "detr-resnet-50")
+    detector.class_labels_classifier.bias.data[1] += 4
+    detector.save_pretrained("detr-resnet-50")
+    for line in "".join(blocks("docs/predict.md", "sh")).splitlines():
+        run(shlex.split(line.replace("facebook/", ""))[1:])
+    capsys.readouterr()
+    exec(*blocks("docs/predict.md", "python"), {})
+    assert capsys.readouterr().out.startswith("['val/red/2.png'") and ",green," in Path("boxes.csv").read_text()
+
+    main = "int main(void) { static float x[MODEL_OUTPUT_FLOATS]; print_boxes(x, 24, 20 * !!fread(x, 4, sizeof x / 4, stdin)); }"
+    Path("boxes.c").write_text("".join([*blocks("docs/predict.md", "c"), main]))
+    subprocess.run("cc -Wall -Wextra -Werror -Idetector-c boxes.c detector-c/model.c -lm".split(), check=True)
+    model = lowvit.load("detector-c")
+    floats = torch.cat([x.flatten() for x in model(lowvit.transform(model)("cat.jpg")[None]).values()])
+    printed = subprocess.check_output("./a.out", input=floats.numpy().tobytes()).decode().splitlines()
+    expected = lowvit.predict(model, "cat.jpg")[0]["predictions"]
+    assert sorted(line.split(" at")[0] for line in printed) == sorted(f"green {b['probability']:.2f}" for b in expected)
 
 
 def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_run, capsys):

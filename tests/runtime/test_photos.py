@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from c_exports import BUILDS, build, export_c, make, start, with_preprocessing
 from helpers import quantized, tiny
 from PIL import Image
@@ -19,10 +20,10 @@ from lowvit.export.c.operators.image import Image as ImageStep
 from lowvit.export.c.operators.photo import Photo
 from lowvit.export.c.operators.step import Program
 from lowvit.export.c.tracing.recorder import Recorder
-from lowvit.models.card import Preprocessing
+from lowvit.models.card import Normalize, Preprocessing
 from lowvit.models.pixels import centre
 from lowvit.runtime import building
-from lowvit.runtime.model import Model
+from lowvit.runtime.model import Model, pixels_of
 
 NEEDS_LIBRARIES = pytest.mark.skipif(
     not all(Path("/usr/include", name).exists() for name in ("jpeglib.h", "png.h")), reason="needs libjpeg and libpng"
@@ -33,9 +34,9 @@ def noise(*shape, dtype=np.uint8):
     return np.random.default_rng(0).integers(0, np.iinfo(dtype).max + 1, shape, dtype)
 
 
-def resizer(folder, *args, **options):
+def resizer(folder, *args, mean=(0.0,) * 3, **options):
     """A model whose output is its pixels."""
-    how = Preprocessing(args, (0.0,) * 3, (1 / 255,) * 3, **options)
+    how = Preprocessing(args, mean, (1 / 255,) * 3, **options)
     (image,) = Recorder(how.shape).steps
     assert isinstance(image, ImageStep)
     program = Program([Photo.of(how), image], {"pixels": (image.target, (*how.size, 3))})
@@ -59,6 +60,18 @@ def test_the_crop_is_lowvits(crop_pct, crop_rounding, tmp_path):
     how, resize = resizer(tmp_path, 33, 36, crop_pct=crop_pct, crop_rounding=crop_rounding)
     for shape in [(50, side, 3) for side in range(51, 62)] + [(200, 45, 3), (20, 20, 3)]:
         assert abs(resize(noise(*shape)) - centre(noise(*shape), how)).max() <= 1
+
+
+@pytest.mark.parametrize("is_bgr", [False, True])
+def test_a_padded_photo_and_blue_first(is_bgr, tmp_path):
+    how, resize = resizer(tmp_path, 33, 36, mean=(0.2, 0.4, 0.6), crop_mode="pad", is_bgr=is_bgr)
+    for shape in (50, 61, 3), (200, 45, 3), (20, 20, 3), (2, 300, 3):
+        Image.fromarray(noise(*shape)).save(tmp_path / "photo.png")
+        view = centre(noise(*shape), how)
+        assert (
+            abs(resize(noise(*shape)) - Normalize(how)(torch.tensor(view)[None])[0].movedim(0, 2).numpy()).max() < 1.01
+        )
+        assert abs(pixels_of(tmp_path / "photo.png", tmp_path) - view.astype(int)).max() <= 1
 
 
 def test_a_bad_photo_is_named_in_python(tmp_path):

@@ -30,7 +30,7 @@ class Column(NamedTuple):
 
     @property
     def in_sentence(self) -> str:
-        return self.title if self.title[1:].isupper() else self.title.lower()
+        return self.title if self.title[1:2].isupper() else self.title[0].lower() + self.title[1:]
 
     @property
     def label(self) -> str:

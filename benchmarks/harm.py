@@ -2,7 +2,7 @@
 
 python benchmarks/harm.py swin 4 4 --photos DIR [--images 64] [--operands] [calib=thorough ...]
 
-The model is vit, swin, dino or any MODEL. KEY=VALUE are options of lowvit.quantize. Float outputs are cached.
+The model is vit, swin, dino, detr or any MODEL. KEY=VALUE are options of lowvit.quantize. Float outputs are cached.
 """
 
 import argparse
@@ -33,6 +33,7 @@ MODELS = {
     "vit": "google/vit-base-patch16-224",
     "swin": "microsoft/swin-tiny-patch4-window7-224",
     "dino": "facebook/dinov2-small",
+    "detr": "facebook/detr-resnet-50",
 }
 HELD_OUT = 64
 
@@ -57,9 +58,11 @@ def compare(task, found, wanted):
     if "kl" in measures:
         centred = [each["logits"] - each["logits"].mean(1, keepdim=True) for each in (found, wanted)]
         measures["logit_cosine"] = F.cosine_similarity(*centred)
+    if "counts" in measures:
+        measures["detection_error"] = measures["loss"]
     return ", ".join(
         f"{name} {values.mean():.4f} ± {values.std() / len(values) ** 0.5:.4f}"
-        for name in ("kl", "logit_cosine", "cosine", "patch_cosine")
+        for name in ("kl", "logit_cosine", "cosine", "patch_cosine", "detection_error")
         if (values := measures.get(name)) is not None
     )
 

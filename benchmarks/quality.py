@@ -2,7 +2,7 @@
 
 python benchmarks/quality.py dino FILE... --photos DIR [--peers int8 nncf ...] [--rounds 20]
 
-The model is vit, swin, dino or any MODEL. A FILE is a folder of C or an ONNX file. The peers' files, the float outputs
+The model is vit, swin, dino, detr or any MODEL. A FILE is a folder of C or an ONNX file. The peers' files, the float outputs
 and each file's score are kept in --cache, where plot.py finds them. Choose nothing by these figures: use harm.py.
 """
 
@@ -28,9 +28,11 @@ PEERS = {
     "float": "ONNX Runtime, float",
     "int8": "ONNX Runtime, int8 per channel",
     "int7": "the same with reduce_range",
+    "static": "ONNX Runtime, static int8",
     "nbits": "ONNX Runtime, MatMulNBits",
     "nncf": "OpenVINO, NNCF int8",
 }
+SHOWN = "top1", "recall10", "abs_rel", "delta1", "miou", "box_ap", "boxes_found", "boxes", "false_boxes"
 
 
 def peer_file(name, folder, model, calibration):
@@ -41,6 +43,7 @@ def peer_file(name, folder, model, calibration):
         writers = {
             "int8": partial(peers.write_dynamic_int8, reduce_range=False),
             "int7": partial(peers.write_dynamic_int8, reduce_range=True),
+            "static": lambda *paths: peers.write_static_int8(*paths, calibration()),
             "nbits": peers.write_nbits,
             "nncf": lambda *paths: peers.write_nncf(*paths, calibration()),
         }
@@ -72,7 +75,8 @@ def main():
     parser.add_argument("model")
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--photos", type=Path, required=True)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[peer for peer in PEERS if peer != "static"])
+    parser.add_argument("--images", type=int, default=300, help="that the static peers calibrate on")
     parser.add_argument("--rounds", type=int, default=20, help="of timing on one thread, or 0")
     parser.add_argument("--cache", type=Path, default=Path("runs/quality"))
     args = parser.parse_intermixed_args()
@@ -83,7 +87,9 @@ def main():
     def views(photos):
         return centre_views(relabel(photos, model.card), model.card.preprocessing, data, torch.device("cpu"))
 
-    paths = {PEERS[p]: peer_file(p, folder, model, lambda: views(training.sample(300, 0))[0]) for p in args.peers}
+    paths = {
+        PEERS[p]: peer_file(p, folder, model, lambda: views(training.sample(args.images, 0))[0]) for p in args.peers
+    }
     paths |= {str(path): path for path in args.files}
     images, labels = views(validation)
     wanted, kept = float_outputs(model, name, images, folder), folder / "scores.json"
@@ -98,7 +104,7 @@ def main():
     print("| File | MB | Quality | ms on one thread (quartiles) |\n" + "|---" * 4 + "|")
     for title in paths:
         own = scores[title]
-        quality = own["words"] + "".join(f", {key} {own[key]:.3f}" for key in ("top1", "recall10") if key in own)
+        quality = ", ".join(filter(None, [own["words"], *(f"{key} {own[key]:.4g}" for key in SHOWN if key in own)]))
         ms = "{1:.1f} ({0:.1f}-{2:.1f})".format(*statistics.quantiles(times[title])) if times else ""
         print(f"| {title} | {own['bytes'] / 1e6:.2f} | {quality} | {ms} |")
 

@@ -108,7 +108,7 @@ def test_an_encoder_is_searched_by_cosine_and_told_when_nothing_meets_it(search,
 
 def test_a_detector_that_sees_nothing_is_refused(search, tmp_path):
     save_family("yolos", tmp_path / "yolos")
-    with pytest.raises(LowvitError, match="sure of no boxes"):
+    with pytest.raises(LowvitError, match="no sure boxes"):
         search("--max-drop 2 --format packed", tmp_path / "yolos")
 
 

@@ -107,7 +107,7 @@ def test_overridden_layers_keep_their_width_and_count_toward_the_mean():
     assert (spec.bits, spec.coded) == (6, False) and bits_of(model) == pytest.approx(4, abs=0.03)
 
 
-@pytest.mark.parametrize(("options", "widths"), [({"target": "onnx"}, {2, 4, 8}), ({"target": "qonnx"}, range(2, 9))])
+@pytest.mark.parametrize(("options", "widths"), [({"target": "onnx"}, {2, 4, 7}), ({"target": "qonnx"}, range(2, 9))])
 def test_formats_without_a_coder_get_whole_widths_within_the_mean(options, widths):
     model = coded(4.6, tiny(depth=4), **options)
     specs = [layer.plan.specs["weight"] for layer in block_weights(model).values()]

@@ -90,7 +90,8 @@ def test_the_walk_throughs_of_answers(tmp_path, monkeypatch, data, capsys):
     exec(*blocks("docs/predict.md", "python"), {})
     assert capsys.readouterr().out.startswith("['val/red/2.png'") and ",green," in Path("boxes.csv").read_text()
 
-    main = "int main(void) { static float x[MODEL_OUTPUT_FLOATS]; print_boxes(x, 24, 20 * !!fread(x, 4, sizeof x / 4, stdin)); }"
+    main = "static float x[MODEL_OUTPUT_FLOATS];"
+    main += "int main(void) { print_boxes(x, 24, 20 * !!fread(x, 4, sizeof x / 4, stdin)); }"
     Path("boxes.c").write_text("".join([*blocks("docs/predict.md", "c"), main]))
     subprocess.run("cc -Wall -Wextra -Werror -Idetector-c boxes.c detector-c/model.c -lm".split(), check=True)
     model = lowvit.load("detector-c")

@@ -19,6 +19,7 @@ EXPECTED = {
     "vit": (ENCODER, 1, False),
     "dinov2": (ENCODER, 1, False),
     "dinov2-swiglu": (ENCODER, 1, False),
+    "dinov3": (ENCODER, 1, False),
     "swin": (["logits"], 1, False),
     "swinv2": (["logits"], 0, True),
     "beit": (["logits"], 0, False),

@@ -141,7 +141,7 @@ def test_preprocessing_gives_the_processors_pixels(vit, tmp_path, kind, settings
         ("ViT", SQUARE | {"resample": 0}, "bilinear or bicubic"),
         ("ViT", {"size": 10**6}, "sides of 1 to"),
         ("ViT", {"size": "big"}, "does not work"),
-        ("MobileViT", {"size": 36, **CROP}, "does more than resize"),  # it swaps red and blue
+        ("EfficientNet", SQUARE | {"resample": 2, "do_center_crop": True, "crop_size": 2 * SIDE}, "does more than"),
     ],
 )
 def test_a_processor_that_cannot_be_followed_is_refused(vit, tmp_path, kind, settings, message):

@@ -62,9 +62,10 @@ def test_transformers_hidden_states(name):
     model, x = shaken(TRANSFORMERS[name]()[0]), images(2, SIDE)
     turned = rotated(model, images(4, SIDE))
     assert rotations_of(turned).modules and "pixel_values" in inspect.signature(turned.forward).parameters
-    for ours, theirs in (turned, model), (turned.base_model, model.base_model):
+    bases = (turned, model) if name == "dinov3" else (turned.base_model, model.base_model)  # its base takes tokens
+    for ours, theirs in (turned, model), bases:
         assert_close(*(dict(each(pixel_values=x, output_hidden_states=True)) for each in (ours, theirs)))
-    assert_close(*(each.base_model(x)[0] for each in (turned, model)))
+    assert_close(*(each(x)[0] for each in bases))
 
 
 def test_a_runs_models(quantized_run, model_file):

@@ -52,11 +52,9 @@ def test_an_encoder_goes_through_every_command_without_labels(train, tmp_path, p
     photo = flat / "val/0.png"
     (entry,) = printed("predict", tmp_path / "model", photo)
     pixels = hf.AutoImageProcessor.from_pretrained(tmp_path / "model")(Image.open(photo), return_tensors="pt")
-    torch.testing.assert_close(
-        {k: torch.tensor([v]) for k, v in entry["outputs"].items()}, dict(own(**pixels)), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(torch.tensor([entry["embedding"]]), own(**pixels).pooler_output, atol=1e-4, rtol=0)
     cli("predict", run, photo)
-    assert "17 x 16" in capsys.readouterr().out
+    assert "embedding" in capsys.readouterr().out
 
     cli("analyze", run, "--images 4 --data", flat, "--write-config", tmp_path / "mixed.yaml")
     assert "Float cosine: 1.0000" in capsys.readouterr().out
@@ -190,11 +188,11 @@ def test_a_detector_that_sees_nothing_says_so(train, tmp_path, data, capsys):
     save_family("yolos", tmp_path / "yolos")
     run = train("--wbits 8 --abits 8 --calib ranges", model=tmp_path / "yolos")
     printed = capsys.readouterr().out
-    assert "sure of no boxes" in printed and "±" not in printed and "100.00" not in printed
+    assert "no sure boxes" in printed and "±" not in printed and "100.00" not in printed
     cli("eval --json", run, "--data", data)
     assert json.loads(capsys.readouterr().out)["boxes_found"] is summary(run)["scores"]["best"]["boxes_found"] is None
     cli("report", run)
-    assert "sure of no boxes" in (run / "report.html").read_text()
+    assert "no sure boxes" in (run / "report.html").read_text()
 
 
 def test_scores_of_worked_examples():

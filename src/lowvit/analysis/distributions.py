@@ -37,7 +37,8 @@ def describe_all(model: nn.Module, images: Tensor) -> dict[str, Any]:
     def see(module: nn.Module, args: tuple) -> None:
         pairs: Any = [(module, args[0])]
         if isinstance(module, Weighted):
-            pairs = [(module.input_quantizer, module.mixed(args[0])), (module.weight_quantizer, module.weight)]
+            x = module.tokens(module.mixed(args[0]))
+            pairs = [(module.input_quantizer, x), (module.weight_quantizer, module.weight)]
         found.update({q: describe(q, x) for q, x in pairs if q is not None and q not in found})
 
     layers = quantized_layers(model).values()

@@ -31,8 +31,9 @@ def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.
     """Those of a run's ``stored`` options that shape and calibrate its quantizers, where they are not the default."""
     given = {name: stored[name] for name in ("wbits", "abits", *_LAYOUT)}
     given |= {name: stored.get(name) for name in ("target", "bits")}  # which earlier versions lack
-    if any(quantizer.spec.by_token for quantizer in quantizers(model).values()):
-        given["input_steps"] = "token"  # auto might choose otherwise at other widths
+    roles = {plan.role for plan in plan_of(model).values() if any(spec.by_token for spec in plan.specs.values())}
+    if roles:  # auto might choose otherwise at other widths
+        given["input_steps"] = "all" if "qkv" in roles else "token"
     quant = QuantOptions(**given, override=tuple(stored["override"]), exclude=tuple(stored["exclude"]))
     image = torch.zeros(1, *card_of(model).preprocessing.shape)
     mixings = {name: mixer.mixing for name, mixer in mixers(model).items()}

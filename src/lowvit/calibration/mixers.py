@@ -95,9 +95,9 @@ def _choose(layer: Any, channels: Channels, generator: torch.Generator) -> Chose
     # The weights keep their size, which the default learning rate follows.
     columns = layer.weight.square().sum(0) + 1e-20
     scale *= ((columns / scale.square()).sum() / columns.sum()).sqrt()
-    # Without signs, what the channels have in common would pile up in the first of each block.
-    scale *= 2 * torch.randint(2, scale.shape, generator=generator).to(scale) - 1
     block = math.gcd(layer.in_features, max(size for size, least in _BLOCKS.items() if layer.out_features >= least))
+    if block > 1:  # without signs, what the channels have in common would pile up in the first of each block
+        scale *= 2 * torch.randint(2, scale.shape, generator=generator).to(scale) - 1
     return Chosen(block, scale, -scale * channels.mean.flatten().float() if is_centred else None)
 
 

@@ -36,7 +36,7 @@ from lowvit.quant.float_basis import keep_float_basis, rotated
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.mixing import Mixer
 from lowvit.quant.options import QuantOptions
-from lowvit.quant.quantizer import Quantizer
+from lowvit.quant.quantizer import MAX_BITS, Quantizer
 from lowvit.quant.running import evaluating, outputs
 from lowvit.tasks.table import task_for
 from lowvit.tasks.task import Task
@@ -191,13 +191,16 @@ def transformed(
     plan = plan_for(trials.model, structure, quant, may_gain_bases=options.rotate and not keeps_basis, tells_idle=True)
     mixed = _mixed_layers(trials.model, structure, plan, quant, options)
     mixes_low_bits = bool(mixed) and (quant.abits or 8) <= _LOW
+    rotates = options.rotate and not keeps_basis
     if quant.input_steps == "auto" and quant.abits and not quant.is_static:
-        if mixes_low_bits or (quant.bits and not quant.target):
+        cannot_rotate = options.rotate and all(stream.obstacle for stream in structure.streams)
+        if cannot_rotate and quant.abits == MAX_BITS and not quant.target and options.effort(quant, task) != "ranges":
+            quant = replace(quant, input_steps="all")
+        elif mixes_low_bits or (quant.bits and not quant.target):
             quant = replace(quant, input_steps="token")
         elif has_outlier_tokens(trials.model, torch.cat(chunks[:2])[:8], plan):
             log.warning("A few tokens are far larger than the rest, so some inputs get a step for each token.")
             quant = replace(quant, input_steps="token")
-    rotates = options.rotate and not keeps_basis
     is_rotated = rotates and rotate_streams(trials, structure, _first(chunks, 16 if quant.bits else 32), seed)
     mixers = {}
     if quant.bits and options.mix is not False and quant.target != "qonnx":
@@ -211,7 +214,7 @@ def transformed(
     mixers |= choose_mixers(trials.model, found, seed)
     is_rotated |= keeps_basis and any(not stream.obstacle for stream in structure.streams)
     if options.rotate and not is_rotated and options.mix is not False:
-        mixers = even_out_channels(trials.model, plan, _first(chunks, 32)) | mixers
+        mixers = even_out_channels(trials.model, plan_for(trials.model, structure, quant), _first(chunks, 32)) | mixers
     return Transformed(trials.model, structure_of(trials.model, images), task, quant, mixers, mixes_low_bits)
 
 

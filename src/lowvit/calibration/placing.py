@@ -31,7 +31,7 @@ from lowvit.quant.quantizer import MIN_LEARNED_BITS, WeightQuantizer, set_enable
 from lowvit.tasks.task import Task
 
 ROUNDING = "Rounding"
-_RANGE_CHUNKS = 4  # one or two numbers for each quantizer need no more
+_RANGE_IMAGES = 16  # one or two numbers for each quantizer need no more
 _LARGEST_STEP = 3  # times a row's spread. Past that, it is all but zeros.
 _TIME = 0.4  # a bit's cost in time over its cost in size, for a weight of average use. Large codes are slow on AVX2.
 _SAMPLED_ROWS = 64  # of a weight, that show how well it suits a width
@@ -56,7 +56,7 @@ class Placer(ABC):
         embeddings: Any = {k: parameters[k] for k in keys if k in parameters and parameters[k].numel() >= LEAST_CODED}
         set_enabled(model, False)
         self.curvatures, self.embedding_costs = measure_curvature(model, layers, embeddings, chunks, task, store)
-        fit_ranges(model, chunks[:_RANGE_CHUNKS], task)
+        fit_ranges(model, chunks[: max(_RANGE_IMAGES // len(chunks[0]), 4)], task)
         self.model, self.weights = model, {n: layers[n].weight.flatten(1) for n in self.curvatures if n in placed}
         self.counted = {name: layer.weight.numel() for name, layer in block_weights(model).items()}
         self.total = sum(self.counted.values())

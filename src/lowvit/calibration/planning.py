@@ -14,7 +14,7 @@ from lowvit.models.structure.products import Product
 from lowvit.quant.attention import CHILD, QAttention
 from lowvit.quant.convert import Plan
 from lowvit.quant.edits import BASIS, can_unfuse, edit
-from lowvit.quant.layers import LayerPlan, quantized_layers
+from lowvit.quant.layers import LayerPlan, is_pointwise, quantized_layers
 from lowvit.quant.mixing import Mixing
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import MAX_BITS, Spec
@@ -98,8 +98,13 @@ class _Planner:
         written_out, centred = product.attention.written_out, centres and not specs.keys().isdisjoint(("v", "softmax"))
         return LayerPlan("attention", product.macs, specs, peak=peak, written_out=written_out, centred=centred)
 
-    def _by_token(self, product: Product) -> bool:
+    def _by_token(self, layer: nn.Module, product: Product, bits: int) -> bool:
         """Without a norm before it, a layer's tokens differ widely in size."""
+        if not isinstance(layer, nn.Linear):
+            has_codes = self.bits(product.module, "weight", product.in_block) is not None
+            return self.options.input_steps == "all" and is_pointwise(layer) and bits == MAX_BITS and has_codes
+        if self.options.input_steps == "all":
+            return True
         if product.role == "basis":
             return product.follows != "norm" and not self.options.is_static
         uneven = product.role == "projection" or (product.role == "mlp" and product.follows in ("relu", "activation"))
@@ -115,7 +120,10 @@ class _Planner:
             spec = self.activation(
                 bits, "input", replace(product, follows="other") if is_spread else product, 1, padded
             )
-            if self._by_token(product) and isinstance(layer, nn.Linear):
+            if bits == MAX_BITS and product.follows == "relu" and not (is_spread or (mixing and mixing.shifted)):
+                spec = replace(spec, offset=False) if self.options.target != "qdq" else spec
+                spec = replace(spec, by_token=self._by_token(layer, product, bits))
+            elif self._by_token(layer, product, bits):
                 is_centred = is_spread and spec.signed and not spec.offset
                 spec = replace(spec, signed=is_centred, offset=not is_centred, by_token=True)
             specs["input"] = spec

@@ -71,7 +71,9 @@ def _histogram(x: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     return low + used * width, mass[used].float()
 
 
-def _search(values: Tensor, mass: Tensor, lo: float, hi: float, with_offset: bool) -> tuple[Tensor, Tensor]:
+def _search(
+    values: Tensor, mass: Tensor, lo: float, hi: float, with_offset: bool, clips: bool
+) -> tuple[Tensor, Tensor]:
     def best(steps: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         steps, offsets = (t.flatten() for t in torch.broadcast_tensors(steps.clamp_min(_TINY), offsets))
         grid = fn.Grid(steps[:, None], offsets[:, None], lo, hi)
@@ -83,7 +85,8 @@ def _search(values: Tensor, mass: Tensor, lo: float, hi: float, with_offset: boo
 
     low, high = values[0].clamp_max(0), values[-1].clamp_min(0)
     if not with_offset:
-        return best(torch.maximum(high / hi, low / lo if lo else low * 0) * 10 ** span(0, -2.5, 200), low * 0)
+        whole = torch.maximum(high / hi, low / lo if lo else low * 0)
+        return best(whole * 10 ** span(0, -2.5 * clips, 200), low * 0)
     bottom, top = (low * 10 ** span(0, -2, 16))[:, None], high * 10 ** span(0, -2, 24)
     steps = (top - bottom) / (hi - lo)
     step, offset = best(steps, bottom - lo * steps)
@@ -149,5 +152,7 @@ class RangeFit:
             tokens, weights = map(torch.cat, zip(*self._seen, strict=True))
             self.quantizer.assign(*_search_by_token(tokens, weights, lo, hi, spec.offset))
         else:
-            found = [_search(values, mass, lo, hi, spec.offset) for values, mass in self._seen]
+            # After a ReLU, the rare large values are the features, and they err together when clipped.
+            clips = spec.signed or spec.offset or spec.bits < MAX_BITS
+            found = [_search(values, mass, lo, hi, spec.offset, clips) for values, mass in self._seen]
             self.quantizer.assign(*map(torch.stack, zip(*found, strict=True)))

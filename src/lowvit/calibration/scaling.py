@@ -25,33 +25,37 @@ def _noise(weight: Tensor, peaks: Tensor, squares: Tensor, scale: Tensor, bits: 
     return (from_input + from_weight).item()
 
 
+def _shares(peaks: Tensor) -> Tensor:
+    return (peaks / peaks.max().clamp_min(1e-20)).clamp_min(0.02)
+
+
 @torch.no_grad()
 def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> dict[str, Chosen]:
     names = {layer: name for name, layer in untied(model, plan).items() if getattr(layer, "groups", 1) == 1}
     bits = {
-        layer: (specs["input"].bits, specs["weight"].bits if "weight" in specs else 32)
+        layer: (spec.bits, plan[name].specs["weight"].bits if "weight" in plan[name].specs else 32)
         for layer, name in names.items()
-        if "input" in (specs := plan[name].specs)
+        if (spec := plan[name].specs.get("input")) and (spec.signed or spec.offset or not spec.by_token)
     }
     chosen = {}
-    peaks: dict[nn.Module, Tensor] = {}
+    peaks: dict[nn.Module, list[Tensor]] = {layer: [] for layer in bits}
     squares: dict[nn.Module, Any] = dict.fromkeys(bits, 0)
 
     def see(layer: nn.Module, args: tuple[Tensor]) -> None:
         x = (args[0].movedim(-3, -1) if isinstance(layer, nn.Conv2d) else args[0]).flatten(0, -2)
-        peak = x.abs().amax(0)
-        peaks[layer] = torch.maximum(peak, peaks.get(layer, peak))
+        peaks[layer].append(x.abs().amax(0))
         squares[layer] += x.square().mean(0) / len(chunks)
 
     with hooked(bits, before=see):
         for chunk in chunks:
             outputs(model, chunk)
     for layer, widths in bits.items():
-        peak, weight = peaks[layer], layer.weight.movedim(1, -1)
-        shares = (peak / peak.max().clamp_min(1e-20)).clamp_min(0.02)  # a quiet channel may only have been idle
-        flat = weight.reshape(len(weight), -1, len(peak))
-        noise = {power: _noise(flat, peak, squares[layer], shares**-power, widths) for power in _POWERS}
+        seen, weight = torch.stack(peaks[layer]), layer.weight.movedim(1, -1)
+        peak, flat = seen.amax(0), weight.reshape(len(weight), -1, seen.shape[1])
+        # A quiet channel may only have been idle. Factors from half of the images show what that costs on the others.
+        halves = [_shares(half.amax(0)) for half in seen.chunk(2)]
+        noise = {p: sum(_noise(flat, peak, squares[layer], half**-p, widths) for half in halves) for p in _POWERS}
         best = min(noise, key=noise.__getitem__)
         if noise[best] * _LEAST_GAIN < noise[0]:
-            chosen[names[layer]] = Chosen(1, shares**-best)
+            chosen[names[layer]] = Chosen(1, _shares(peak) ** -best)
     return chosen

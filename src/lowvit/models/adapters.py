@@ -52,7 +52,7 @@ class Adapter:
             self.settings.keys() & {"layers_to_transform", "layers_pattern", "exclude_modules"}
         )
         for setting in self.settings.keys() & {"rank_pattern", "alpha_pattern"}:
-            given = self.settings[setting]
+            given = self.settings[setting] or {}
             keys = {names[owner]: self.peft.utils.other.get_pattern_key(given, owner) for owner in adapted}
             self.settings[setting] = {name: given[key] for name, key in keys.items() if key in given}
 

@@ -79,6 +79,10 @@ class Weighted(Quantized):
         """The input as its quantizer and the weights see it."""
         return x if self.input_mixer is None else self.input_mixer(x)
 
+    def tokens(self, x: Tensor) -> Tensor:
+        """The mixed input, with any tokens that have steps of their own along the last axis."""
+        return x
+
     def train(self, mode: bool = True) -> Self:
         if mode:
             self.kept_codes = None
@@ -111,17 +115,41 @@ class QConv2d(Weighted, nn.Conv2d):
             and all(side % size == 0 for side, size in zip(sides, self.kernel_size, strict=True))
         )
 
+    @property
+    def by_pixel(self) -> bool:
+        """Whether each pixel is a token with a step of its own, as only a pointwise convolution's can be."""
+        return self.input_quantizer is not None and self.input_quantizer.spec.by_token
+
+    def tokens(self, x: Tensor) -> Tensor:
+        return x[..., :: self.stride[0], :: self.stride[1]].movedim(-3, -1) if self.by_pixel else x
+
+    def quantized(self, operand: str, x: Tensor) -> Tensor:
+        if operand == "input" and self.by_pixel:
+            return super().quantized(operand, x.movedim(-3, -1)).movedim(-1, -3)
+        return super().quantized(operand, x)
+
     def rows(self, x: Tensor) -> Tensor | None:
-        if not (x.ndim == 4 and self.tiles(x.shape[2:]) and self.input_quantizer and self.input_quantizer.enabled):
+        if not (self.input_quantizer and self.input_quantizer.enabled):
+            return None
+        if self.by_pixel:
+            return self.tokens(x)
+        if not (x.ndim == 4 and self.tiles(x.shape[2:])):
             return None
         patches = x.unflatten(3, (-1, self.kernel_size[1])).unflatten(2, (-1, self.kernel_size[0]))
         return patches.permute(0, 2, 4, 1, 3, 5).flatten(3)
 
     def from_rows(self, product: Tensor) -> Tensor:
-        return product.permute(0, 3, 1, 2)
+        return product.movedim(-1, -3)
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._conv_forward(x, weight, self.bias)
+
+
+def is_pointwise(layer: nn.Module) -> bool:
+    """Whether each of its outputs reads one whole token or pixel."""
+    if not isinstance(layer, nn.Conv2d):
+        return isinstance(layer, nn.Linear)
+    return (layer.kernel_size, layer.groups) == ((1, 1), 1) and layer.padding in ((0, 0), "valid", "same")
 
 
 def quantized_class(module: nn.Module) -> type[Weighted] | None:

@@ -41,9 +41,10 @@ class QuantOptions:
     """Share a weight step over a row, an attention head's rows, or a tensor (q, k and v count as three)."""
     attention_steps: Literal["head", "tensor"] = "head"
     """Give q, k, v and the softmax a step for each head, or one for the tensor."""
-    input_steps: Literal["auto", "token", "tensor"] = "auto"
+    input_steps: Literal["auto", "token", "all", "tensor"] = "auto"
     """Give the inputs of each attention projection and of each layer after an activation function one step, or one
-    for each token that follows its range at run time. auto is token with mixers or outlier tokens."""
+    for each token that follows its range at run time. all does that for every linear layer, and at 8 bits for 1x1
+    convolutions. auto is token with mixers or outlier tokens, and all at 8 bits where no rotation is possible."""
     offsets: Literal["auto", "gelu", "inputs", "all"] = "auto"
     """Learn offsets after the activation function, on all linear inputs, or on q, k and v too.
     auto is gelu at 4 bits or more, and all below."""
@@ -93,7 +94,7 @@ class QuantOptions:
             raise LowvitError(f"--target must be one of {', '.join(get_args(Target))}, not {self.target!r}.")
         if self.target == "onnx" and not self.bits:
             raise LowvitError("--target onnx does nothing without --bits: an ONNX file holds any other model.")
-        unfit: dict[str, tuple] = {"input_steps": ("token",), "offsets": ("all",), "abits": (1,)}
+        unfit: dict[str, tuple] = {"input_steps": ("token", "all"), "offsets": ("all",), "abits": (1,)}
         unfit["learn_widths"] = ("head",) if self.target == "qonnx" else ("layer", "head")
         for field, values in unfit.items():
             if self.is_static and (value := getattr(self, field)) in values:
@@ -115,8 +116,8 @@ class QuantOptions:
 
     def whole_widths(self, count: int) -> tuple[int, ...]:
         """For a weight of ``count`` codes."""
-        if self.target == "onnx":
-            return onnx_widths(count)
+        if self.target == "onnx":  # two 8-bit operands could saturate, and the kernel that does not is far slower
+            return tuple(sorted({min(bits, MAX_BITS - (self.abits == MAX_BITS)) for bits in onnx_widths(count)}))
         return tuple(range(MIN_LEARNED_BITS, MAX_BITS + (self.target != "qdq")))
 
     def width(self, side: str) -> int | None:

@@ -36,7 +36,7 @@ class Mask:
         with files.reading(self.path, Image.DecompressionBombError), Image.open(self.path, formats=["PNG"]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise _bad(self.path, f"has more than {MAX_PIXELS:,} pixels")
-            levels = np.atleast_3d(image)[..., : 3 if image.mode.startswith("RGB") else 1]
+            levels = np.atleast_3d(np.asarray(image))[..., : 3 if image.mode.startswith("RGB") else 1]
         if (levels != levels[..., :1]).any():
             raise _bad(self.path, "holds colours")
         numbers, count = torch.from_numpy(levels[..., 0].astype(np.int32)), len(mask_classes(self.card))

@@ -43,6 +43,7 @@ class Coded:
     tokens: TokenGrid | None = None  # if given, it stands in for the step and the offset
     unit: float = 1.0  # what a code of 1 is stored as, if the tensor is a float one
     is_transposed: bool = False
+    source: str | None = None  # what was rounded, if that is not the operand as the layer takes it
     is_exact: bool = True  # whether it is rounded from the very float that the model would round
 
 
@@ -59,7 +60,8 @@ class Use:
     @property
     def tensors(self) -> list[str]:
         """Those that the check reads."""
-        return [*self.inputs[:3], self.output, *self.transformed.values(), *(c.name for c in self.codes.values())]
+        coded = (name for codes in self.codes.values() for name in (codes.name, codes.source) if name)
+        return [*self.inputs[:3], self.output, *self.transformed.values(), *coded]
 
 
 def grid_arrays(quantizer: Quantizer) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, np.ndarray]:
@@ -145,13 +147,15 @@ class Builder:
         low, high, one = self("ReduceMin", x, [-1]), self("ReduceMax", x, [-1]), np.ones((), np.float32)
         least, zero, top = np.float32(fn.LEAST_RANGE), np.uint8(-lo), np.uint8(hi - lo)
         if offset is None:
-            step, shift = self("Mul", self("Max", high, self("Neg", low), least), share), None
+            sizes = (high, self("Neg", low)) if lo else (high,)  # without a sign or an offset, it follows a ReLU
+            step, shift = self("Mul", self("Max", *sizes, least), share), None
         else:
             step = self("Mul", self("Max", self("Sub", high, low), least), share)
             shift = self("Round", self("Div", self("Mul", low, offset), step))
             x = self("Sub", x, self("Mul", shift, step))
         # A QuantizeLinear with blocks would spare the division, but OpenVINO cannot load one at a free batch size.
-        codes = self("Clip", self("QuantizeLinear", self("Div", x, step), one, zero), np.uint8(0), top)
+        codes = self("QuantizeLinear", self("Div", x, step), one, zero)
+        codes = self("Clip", codes, np.uint8(0), top) if top < 255 else codes
         return Coded(codes, zero, one, None, int(top), TokenGrid(step, shift))
 
     def mix(self, x: str, mixer: Mixer) -> str:

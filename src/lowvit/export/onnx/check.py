@@ -54,8 +54,8 @@ class _StableTopK(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def top(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-            ranked = input.sort(dim=dim, descending=largest, stable=True)
-            return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
+            values, indices = input.sort(dim=dim, descending=largest, stable=True)
+            return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
         return (top if func in (torch.topk, Tensor.topk) else func)(*args, **(kwargs or {}))
 
@@ -91,7 +91,8 @@ class _Shadow:
 
     def check_codes(self, operand: str, name: str) -> None:
         if operand in self.use.codes:
-            self.codes(operand, self.values[self.use.transformed.get(operand, name)], self.use.codes[operand].is_exact)
+            coded = self.use.codes[operand]
+            self.codes(operand, self.values[coded.source or self.use.transformed.get(operand, name)], coded.is_exact)
 
     def before(self, layer: nn.Module, args: tuple) -> tuple:
         if not self.waiting[layer]:

@@ -1,5 +1,6 @@
 """Layers as integer products in standard operators, in the forms that ONNX Runtime fuses."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,11 @@ def _float_weighted(g: Builder, layer: Weighted, x: str, quantized: bool) -> str
     return g("Add", g("MatMul", x, values), *bias) if bias else g("MatMul", x, values)
 
 
-def _windows(g: Builder, layer: QConv2d, x: Coded, sides: list[int]) -> str:
-    """(batch, height, width, codes): what each output pixel reads, by row, column and channel."""
-    pads, codes = conv_attributes(layer)["pads"], g("Transpose", x.name, perm=[0, 2, 3, 1])
+def _windows(g: Builder, layer: QConv2d, x: str, sides: list[int], zero: Any = None) -> str:
+    """(batch, height, width, values): what each output pixel reads, by row, column and channel."""
+    pads, codes = conv_attributes(layer)["pads"], g("Transpose", x, perm=[0, 2, 3, 1])
     if any(pads):
-        codes = g("Pad", codes, [0, *pads[:2], 0, 0, *pads[2:], 0], x.zero)
+        codes = g("Pad", codes, [0, *pads[:2], 0, 0, *pads[2:], 0], zero)
     for axis in 1, 0:
         size, stride, gap = layer.kernel_size[axis], layer.stride[axis], layer.dilation[axis]
         reach = sides[axis] + pads[axis] + pads[axis + 2] - gap * (size - 1)
@@ -76,6 +77,8 @@ def _integer_weighted(
     g.integer_products += 1
     if not isinstance(layer, QConv2d):
         return product(x.name)
+    if layer.by_pixel:
+        return g("Transpose", product(x.name), perm=[0, 3, 1, 2])
     if layer.tiles(sides) and layer.kernel_size != (1, 1):
         kh, kw = layer.kernel_size
         h, w = sides[0] // kh, sides[1] // kw
@@ -84,7 +87,7 @@ def _integer_weighted(
         return g("Reshape", g("Transpose", tokens, perm=[0, 2, 1]), [0, 0, h, w])
     if layer.groups == 1:
         # With channels last, ONNX Runtime cancels the transpositions between layers. Its ConvInteger is far slower.
-        pixels = product(_windows(g, layer, x, sides), codes.transpose(0, 2, 3, 1).reshape(len(codes), -1))
+        pixels = product(_windows(g, layer, x.name, sides, x.zero), codes.transpose(0, 2, 3, 1).reshape(len(codes), -1))
         return g("Transpose", pixels, perm=[0, 3, 1, 2])
     sums = g("ConvInteger", x.name, g.unsigned(g.weight_codes(codes)), x.zero, np.uint8(128), **conv_attributes(layer))
     return g("Add", g("Mul", g.to_float(sums), scale[:, None, None]), bias()[:, None, None])
@@ -103,7 +106,10 @@ class IntegerLowering(Lowering):
             source = use.transformed["input"] = g.mix(source, layer.input_mixer)
         if not (quantized and layer.input_quantizer):
             return _float_weighted(g, layer, source, quantized)
-        if layer.input_quantizer.spec.by_token:
+        if isinstance(layer, QConv2d) and layer.by_pixel:
+            pixels = _windows(g, layer, source, sides)
+            x = replace(g.quantize_by_token(pixels, layer.input_quantizer), source=pixels)
+        elif layer.input_quantizer.spec.by_token:
             x = g.quantize_by_token(source, layer.input_quantizer)
         else:
             x = g.quantize(source, layer.input_quantizer)

@@ -158,6 +158,8 @@ def convolution(recorder: Recorder, layer: QConv2d, x: Tensor) -> Tensor:
     geometry, sides, name = Geometry.of(layer), tuple(x.shape[2:]), f"{recorder.name}.input"
     if layer.padding_mode != "zeros":
         raise refused(f"the {layer.padding_mode} padding of {recorder.name}")
+    if layer.by_pixel:
+        return linear(recorder, layer, layer.tokens(x)).movedim(-1, -3)
     encoding = _encoding(layer.input_quantizer)
     own, is_image = _Weights.of(layer, encoding), x.equal(recorder.pixels) and layer.groups == 1
     if is_image and layer.tiles(sides):

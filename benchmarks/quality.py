@@ -2,8 +2,8 @@
 
 python benchmarks/quality.py dino FILE... --photos DIR [--peers int8 nncf ...] [--rounds 20]
 
-The model is vit, swin, dino, detr or any MODEL. A FILE is a folder of C or an ONNX file. The peers' files, the float outputs
-and each file's score are kept in --cache, where plot.py finds them. Choose nothing by these figures: use harm.py.
+The model is vit, swin, dino, detr or any MODEL. A FILE is a folder of C or an ONNX file. The peers' files, the float
+outputs and the scores are kept in --cache, where plot.py finds them. Choose nothing by these figures: use harm.py.
 """
 
 import argparse
@@ -65,7 +65,7 @@ def score(path, model, images, labels, wanted):
     task, (runner, weights) = task_of(model.card), opened(path, torch.get_num_threads())
     each = [runner(image[None].numpy()) for image in images] if path.stem != "float" else []
     found = {name: torch.from_numpy(np.concatenate([one[name] for one in each])) for name in wanted} if each else wanted
-    scores = task.score(task.measure(found, wanted, labels), model.card)
+    scores = task.score(task.measure(found, wanted, labels if task.classifies else None), model.card)
     scores = {name: value for name, value in scores.items() if not isinstance(value, list)}
     return scores | {"bytes": weights.stat().st_size, "words": compare(task, found, wanted)}
 

@@ -15,7 +15,7 @@ from lowvit.models.settings import ModelSettings
 from lowvit.quant.convert import Plan, plan_of
 from lowvit.quant.mixing import mixers
 from lowvit.quant.options import SIDE_OPTIONS, QuantOptions
-from lowvit.quant.quantizer import Spec, quantizers
+from lowvit.quant.quantizer import Spec
 
 _LAYOUT = (*SIDE_OPTIONS["w"], *SIDE_OPTIONS["a"])
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowvit.devices import return_freed_memory
 from lowvit.quant.running import hooked, output_tensor, outputs
 from lowvit.tasks.task import Task
 
@@ -50,6 +51,7 @@ def backpropagate(
 
         return watch
 
+    return_freed_memory()
     before, after = hooked(at_inputs or {}, watcher(at_inputs or {})), hooked(at_outputs, after=watcher(at_outputs))
     with torch.enable_grad(), frozen(list(model.parameters())), before, after:
         sources = [tensor.requires_grad_() for tensor in (chunk.clone(), *of)]

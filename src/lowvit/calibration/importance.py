@@ -12,7 +12,6 @@ from lowvit.calibration.covariance import Covariance
 from lowvit.calibration.gradients import backpropagate, first_held_out
 from lowvit.calibration.rounding import Feedback
 from lowvit.console import track
-from lowvit.devices import return_freed_memory
 from lowvit.tasks.task import Task
 
 WEIGHING_ACTIVATIONS = "Weighing activations"
@@ -63,7 +62,6 @@ class Importance:
                 gradients.hold_out()
             receivers = {m: partial(self._add, index, count) for m, count in watched.items() if index < count}
             backpropagate(model, chunk, task, generator, receivers)
-            return_freed_memory()
         for factors in self._factors.values():
             _normalise(factors.tokens)
             _normalise(factors.channels)

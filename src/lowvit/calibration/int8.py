@@ -13,6 +13,7 @@ from lowvit.calibration.curvature import is_patch_embedding
 from lowvit.calibration.fewest_bits import SPARED_ERRORS
 from lowvit.calibration.planning import unfuse
 from lowvit.console import track
+from lowvit.devices import return_freed_memory
 from lowvit.quant.finite import finite_outputs
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.running import Outputs, outputs
@@ -51,7 +52,11 @@ class Int8(nn.Module):
 
 
 def judged_outputs(model: nn.Module, chunks: list[Tensor]) -> list[Outputs]:
-    return [finite_outputs(outputs(model, x.clone())) for x in track(chunks, JUDGING, len(chunks), "batches")]
+    found = []
+    for chunk in track(chunks, JUDGING, len(chunks), "batches"):
+        found.append(finite_outputs(outputs(model, chunk.clone())))
+        return_freed_memory()
+    return found
 
 
 class Int8Judge:

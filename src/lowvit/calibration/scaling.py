@@ -4,8 +4,6 @@ This is for layers that neither a rotation nor a Hadamard transform reaches.
 The idea is SmoothQuant's (Xiao and others, 2023).
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -38,22 +36,22 @@ def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> dic
         if (spec := plan[name].specs.get("input")) and (spec.signed or spec.offset or not spec.by_token)
     }
     chosen = {}
-    peaks: dict[nn.Module, list[Tensor]] = {layer: [] for layer in bits}
-    squares: dict[nn.Module, Any] = dict.fromkeys(bits, 0)
+    peaks = {layer: layer.weight.new_zeros(2, layer.weight.shape[1]) for layer in bits}  # in each half of the chunks
+    squares = {layer: torch.zeros_like(both[0]) for layer, both in peaks.items()}
 
     def see(layer: nn.Module, args: tuple[Tensor]) -> None:
         x = (args[0].movedim(-3, -1) if isinstance(layer, nn.Conv2d) else args[0]).flatten(0, -2)
-        peaks[layer].append(x.abs().amax(0))
+        peaks[layer][index % 2].clamp_min_(x.abs().amax(0))
         squares[layer] += x.square().mean(0) / len(chunks)
 
     with hooked(bits, before=see):
-        for chunk in chunks:
-            outputs(model, chunk)
+        for index in range(len(chunks)):
+            outputs(model, chunks[index])
     for layer, widths in bits.items():
-        seen, weight = torch.stack(peaks[layer]), layer.weight.movedim(1, -1)
-        peak, flat = seen.amax(0), weight.reshape(len(weight), -1, seen.shape[1])
+        peak, weight = peaks[layer].amax(0), layer.weight.movedim(1, -1)
+        flat = weight.reshape(len(weight), -1, len(peak))
         # A quiet channel may only have been idle. Factors from half of the images show what that costs on the others.
-        halves = [_shares(half.amax(0)) for half in seen.chunk(2)]
+        halves = [_shares(half) for half in peaks[layer][: len(chunks)]]
         noise = {p: sum(_noise(flat, peak, squares[layer], half**-p, widths) for half in halves) for p in _POWERS}
         best = min(noise, key=noise.__getitem__)
         if noise[best] * _LEAST_GAIN < noise[0]:

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from helpers import cli, summary, write_images
 
 import lowvit
 from lowvit import LowvitError
+from lowvit.cli.help import _COMMON
 from lowvit.cli.main import _COMMANDS, main, run
 from lowvit.compat.flags import parse
 from lowvit.compat.options import as_words, data_options, training_options
@@ -27,12 +30,17 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.parametrize("command", _COMMANDS)
-def test_each_help_has_an_example(command, capsys):
-    try:
-        cli(command, "--help")
-    except SystemExit as stop:
-        assert stop.code == 0
-    assert f"Example: lowvit {command}" in " ".join(capsys.readouterr().out.split())
+def test_each_help_is_short_and_has_an_example(command, capsys, monkeypatch):
+    def shown(flag):
+        with contextlib.suppress(SystemExit):
+            cli(command, flag)
+        return capsys.readouterr().out
+
+    monkeypatch.setenv("COLUMNS", "80")
+    brief, whole = shown("--help"), shown("--help-all")
+    assert f"Example: lowvit {command}" in " ".join(brief.split()) and len(brief.splitlines()) <= 50
+    assert all(re.search(rf"^\W+{flag}\s", brief, re.M) for flag in _COMMON.get(command, "").split())
+    assert (len(whole) > len(brief)) == (command not in ("demo", "report"))
 
 
 @pytest.mark.parametrize(

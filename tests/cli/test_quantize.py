@@ -182,9 +182,7 @@ def test_bad_requests_are_refused(quantize, options, words):
         quantize(options)
 
 
-def test_its_help_is_short_and_unlisted_flags_work_in_a_config(quantize, tmp_path, capsys):
-    cli("quantize --help")
-    assert len(capsys.readouterr().out.splitlines()) <= 50
+def test_flags_for_the_model_work_in_a_config(quantize, tmp_path):
     (tmp_path / "options.yaml").write_text(json.dumps({"img_size": 24, "bits": 5}))
     quantize(f"--ignore-labels --config {tmp_path / 'options.yaml'}")
     assert lowvit.load(tmp_path / "run").card.preprocessing.size == (24, 24)

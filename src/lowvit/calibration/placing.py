@@ -22,6 +22,7 @@ from lowvit.calibration.ranges import fit_weight
 from lowvit.calibration.rounding import spread_rounding_errors
 from lowvit.calibration.store import BlockStore
 from lowvit.console import track
+from lowvit.devices import return_freed_memory
 from lowvit.errors import LowvitError
 from lowvit.models.structure.deriving import Structure
 from lowvit.quant.convert import plan_of
@@ -92,6 +93,7 @@ class Placer(ABC):
 
     def at(self, bits: float) -> nn.Module:
         """A copy of the model whose blocks' weights take ``bits`` on average, or as near as they can."""
+        return_freed_memory()
         model = copy.deepcopy(self.model)
         for name in self.curvatures.keys() - self.weights.keys():
             self._round(model.get_submodule(name), name)
@@ -99,6 +101,7 @@ class Placer(ABC):
             self._round(model.get_submodule(name), name)
         for key, costs in self.embedding_costs.items():
             self._round_embedding(model.get_parameter(key), self._embedding_steps(bits, costs))
+        return_freed_memory()
         return model
 
 

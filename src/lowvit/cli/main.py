@@ -13,6 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from lowvit import __version__, signals
 from lowvit.cli.config import apply_config, split_lists
+from lowvit.cli.help import ALL, help_settings
 from lowvit.console import StderrHandler, Unfailing, log, silence
 from lowvit.errors import FELL_SHORT, FellShort, LowvitError, printable
 
@@ -34,7 +35,8 @@ _ABOUT = """Take a vision transformer to a few bits, and ship it as an integer m
 Example: lowvit quantize facebook/dinov2-small --data photos --out run"""
 
 
-def _app(invoked: str | None) -> App:
+def _app(arguments: Sequence[str]) -> App:
+    invoked = next(iter(arguments), None)
     app = App(
         name="lowvit",
         help=_ABOUT,
@@ -44,6 +46,7 @@ def _app(invoked: str | None) -> App:
         default_parameter=Parameter(negative_iterable=(), consume_multiple=True),
         result_action="return_value",
         suppress_keyboard_interrupt=False,
+        **help_settings(invoked, ALL in arguments),
     )
     for order, (name, summary) in enumerate(_COMMANDS.items()):
         # The summary spares the list of commands an import. The invoked one shows its own docstring.
@@ -60,7 +63,7 @@ def run(arguments: Sequence[str]) -> int | None:
 
         return command(*arguments[1:])
     try:
-        return _app(next(iter(arguments), None))(split_lists(arguments), exit_on_error=False, print_error=False)
+        return _app(arguments)(split_lists(arguments), exit_on_error=False, print_error=False)
     except CycloptsError as error:
         raise LowvitError(" ".join(str(error).split())) from error
 
@@ -94,6 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"
     handler = StderrHandler(logging.WARNING if is_first else logging.ERROR)
     log.addHandler(handler)
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: record.levelno > logging.WARNING)  # on CUDA
     logging.raiseExceptions = False  # a log on a full disk would print a traceback for each line
     try:
         with redirect_stderr(Unfailing(sys.stderr)), signals.handling():

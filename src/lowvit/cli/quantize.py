@@ -3,14 +3,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import Parameter
 from torch import nn
 
 from lowvit import devices
 from lowvit.analysis.size import megabytes
 from lowvit.analysis.verdict import run_chance_in_words, run_drop_in_words
 from lowvit.calibration.fewest_bits import FIRST_BITS
-from lowvit.cli.config import MODEL, Config, section
+from lowvit.cli.config import MODEL, SETTINGS, Config, section
 from lowvit.cli.next_command import print_next
 from lowvit.cli.tables import print_table
 from lowvit.data.sources.options import DataOptions
@@ -29,12 +28,10 @@ from lowvit.training.job import Job
 from lowvit.training.quantizing import quantize
 from lowvit.training.state import Summary, chosen_score
 
-_UNLISTED = Parameter(name="*", show=False)
-
 
 @dataclass(frozen=True)
 class _Images(DataOptions):
-    data: Annotated[Path, MODEL, Parameter(show=True)]
+    data: Path
     """A few hundred images like those that the model will see. They need no labels."""
 
 
@@ -112,16 +109,14 @@ def _is_behind_int8(summary: Summary) -> bool:
 def command(
     model: Annotated[str, MODEL],
     *,
-    data: Annotated[_Images, _UNLISTED],
-    options: Annotated[QuantizeOptions, section("Quantizing", 1)],
-    settings: Annotated[ModelSettings, _UNLISTED] = ModelSettings(),
+    data: Annotated[_Images, section("Data", 2)],
+    options: Annotated[QuantizeOptions, section("Quantizing", 3)],
+    settings: Annotated[ModelSettings, SETTINGS] = ModelSettings(),
     config: Config = None,
 ) -> int | None:
     """Make a model as good as int8, in the fewest bits. It leaves an ordinary run.
 
     Example: lowvit quantize facebook/dinov2-small --data photos --out run
-
-    It also takes the flags for models and data that `lowvit eval --help` lists, such as --img-size and --val-data.
 
     Args:
         model: A float model: a timm name, a hub id, a folder, a run or a lowvit file.

@@ -86,11 +86,12 @@ _FLAGS: dict[str, list[tuple[str, Any, str]]] = {
         ("--dist-backend", "nccl", "nccl or gloo"),
     ],
 }
+_COMMON = "--data --model --wbits --abits --softlabel_path --epochs --batch-size --resume --evaluate".split()
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise LowvitError(f"{message}. See `lowvit vvtq --help`.")
+        raise LowvitError(f"{message}. See `lowvit vvtq --help-all`.")
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -100,7 +101,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         description="Run with the flags of train_VVTQ.py. Example: lowvit vvtq --model deit_tiny_patch16_224_quant "
         "--wbits 4 --abits 4 --resume checkpoint.pth.tar --evaluate --data imagenet",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        epilog="`lowvit vvtq --help-all` lists every option.",
     )
+    parser.add_argument("--help-all", action="help", help="show every option")
     for title, flags in _FLAGS.items():
         group = parser.add_argument_group(title)
         for names, default, text in flags:
@@ -110,8 +113,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             )
             if isinstance(default, list):
                 settings["nargs"] = "+"
+            shown = text if "--help-all" in arguments or names.split()[-1] in _COMMON else argparse.SUPPRESS
             group.add_argument(
-                *names.split(), help=text, **({"action": "store_true"} if default is False else settings)
+                *names.split(), help=shown, **({"action": "store_true"} if default is False else settings)
             )
     args, unknown = parser.parse_known_args(arguments)
     if unknown:

@@ -29,6 +29,7 @@ from lowvit.quant.running import evaluating
 from lowvit.quant.targets import Target, misfits
 
 LARGEST_BATCH = 32  # the check holds every layer's input for the whole batch
+_LARGE_ATTENTION = 10**8  # multiply-adds, past which its logits decide how much memory the check takes
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
@@ -99,10 +100,13 @@ def write_checked(
         )
     batch_size = batch_size or dialect.batch_size
     # A free batch size is checked at another than was traced.
-    images = example.detach().cpu()[torch.arange(batch_size or 3) % len(example)]
+    is_large = any(plan.role == "attention" and plan.macs > _LARGE_ATTENTION for plan in plan_of(model).values())
+    traced, images = (
+        example.detach().cpu()[torch.arange(batch_size or count) % len(example)] for count in (2, 1 if is_large else 3)
+    )
     with evaluating(model), torch.autocast("cpu", enabled=False):
         try:
-            skeleton = export_skeleton(model, images[: batch_size or 2], dialect.opset, fixes_batch=bool(batch_size))
+            skeleton = export_skeleton(model, traced, dialect.opset, fixes_batch=bool(batch_size))
         except FixedBatch:
             log.warning("The model's code fixes the batch, so the file takes one image. --batch-size sets another.")
             skeleton = export_skeleton(model, images := images[:1], dialect.opset, fixes_batch=True)

@@ -182,6 +182,12 @@ def test_bad_requests_are_refused(quantize, options, words):
         quantize(options)
 
 
+def test_the_report_names_the_mean_bits(quantize, tmp_path):
+    quantize("--bits 5")
+    cli("report", tmp_path / "run")
+    assert re.search(r"W(4\.9\d?|5|5\.0\d)A8\.", (tmp_path / "run/report.html").read_text())
+
+
 def test_flags_for_the_model_work_in_a_config(quantize, tmp_path):
     (tmp_path / "options.yaml").write_text(json.dumps({"img_size": 24, "bits": 5}))
     quantize(f"--ignore-labels --config {tmp_path / 'options.yaml'}")

@@ -208,6 +208,21 @@ def test_moves_of_tokens_in_a_model_of_ones_own(between, tmp_path):
     assert_runs_alike(with_card(model, tiny(classes=()).card), tmp_path)
 
 
+class CallsTwice(Shuffled):
+    def forward(self, images):
+        x = self.stem(images).flatten(2).mT
+        _, early, late = self.first(3 * x), self.first(x), self.first(self.norm(x))
+        return {"tokens": self.second(early.relu()) + late}
+
+
+def test_a_shared_layer_whose_calls_are_reordered_or_dropped(tmp_path):
+    torch.manual_seed(0)
+    model = lowvit.quantize(CallsTwice(None), 6, 6, calibration=images(), calib="ranges", rotate=False)
+    steps = program_of(with_card(model, tiny(classes=()).card), model.card.preprocessing).steps
+    assert [step.call for step in steps if isinstance(step, Linear) and step.name == "first"] == [2, 1]
+    assert_runs_alike(model, tmp_path)
+
+
 def test_a_block_is_eight_steps_and_the_last_finishes_only_the_class_token():
     steps = program_of(model := quantized(), model.card.preprocessing).steps
     kinds = "Rows Linear Attention Rows Linear Rows Linear Linear".split()

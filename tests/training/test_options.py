@@ -257,6 +257,13 @@ def test_coded_weights_learn_gains_and_keep_their_size(train, data, tmp_path):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize(("rates", "is_bounded"), [("--lr 0.05 --float-lr 1e-3", True), ("--lr 0.05", False)])
+def test_weights_beside_gains_stay_where_a_gradient_reaches_them(train, rates, is_bounded):
+    layer = lowvit.load(train("--wbits 2 --abits 2 --calib ranges", rates) / "last.safetensors").blocks[0].mlp.fc1
+    in_steps = layer.weight / layer.weight_quantizer.grid(layer.weight).step
+    assert bool(((in_steps > -2) & (in_steps < 1)).all()) == is_bounded
+
+
 def test_the_run_ends_as_the_average_of_its_steps(train, monkeypatch):
     real, seen = Average.update, []
 

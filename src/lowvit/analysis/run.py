@@ -18,7 +18,7 @@ from lowvit.tasks.drop import drop_in
 from lowvit.tasks.table import task_named
 from lowvit.training import run_folder
 from lowvit.training.metrics import read_metrics
-from lowvit.training.source_model import nominal_widths
+from lowvit.training.source_model import own_widths
 from lowvit.training.state import chosen_score
 
 
@@ -33,7 +33,8 @@ class Run:
         self.drop = drop_in(self.shown)
         self.model = load_torch_model(folder)
         self.card = card_of(self.model)
-        self.widths = "W{}A{}".format(*(bits or 32 for bits in nominal_widths(self.model))).replace("W32A32", "float")
+        own = own_widths(self.model)
+        self.widths = f"W{own.bits or own.wbits or 32:g}A{own.abits or 32}".replace("W32A32", "float")
         layers = quantized_layers(self.model)
         self.float_megabytes = float_bytes(self.model) / 1e6
         self.megabytes = file_bytes(self.model, "packed") / 1e6 if layers else self.float_megabytes

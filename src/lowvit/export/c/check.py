@@ -64,12 +64,12 @@ def _attention_codes(step: Attention, stepper: Stepper, index: int) -> dict[str,
     }
 
 
-def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor) -> Tensor:
+def _adopt(name: str, waiting: deque[_Seen | None], quantizer: Any, x: Tensor) -> Tensor:
     """``x`` quantized with the library's codes, in the rows that it computed."""
     grid = quantizer.grid(x)
     own = fn.to_codes(x, grid)
-    if waiting:
-        (codes, zeros), ideal = waiting.popleft(), fn.in_steps(x, grid)
+    if waiting and (seen := waiting.popleft()):
+        (codes, zeros), ideal = seen, fn.in_steps(x, grid)
         codes = codes[..., :: codes.shape[-1] // x.shape[-1]]  # a depthwise convolution may repeat its channels
         codes, rows, low = codes.reshape(*x.shape[:-2], *codes.shape[-2:]), codes.shape[-2], grid.lo
         if zeros is not None and grid.offset is not None:  # a whole number of steps, which may round either way
@@ -87,7 +87,7 @@ def _adopt(name: str, waiting: deque[_Seen], quantizer: Any, x: Tensor) -> Tenso
 class _Adopting(Reference):
     """The back end that goes on with the library's codes, so that one flipped rounding does not spread."""
 
-    def __init__(self, model: nn.Module, seen: dict[tuple[str, str], deque[_Seen]], by_pixel: set[str]) -> None:
+    def __init__(self, model: nn.Module, seen: dict[tuple[str, str], deque[_Seen | None]], by_pixel: set[str]) -> None:
         """``by_pixel`` names the convolutions whose codes have a row for each pixel."""
         self.names: dict[Any, str] = {layer: name for name, layer in quantized_layers(model).items()}
         self.seen, self.by_pixel = seen, by_pixel
@@ -109,14 +109,16 @@ class _Adopting(Reference):
 def check_library(compiled: Model, program: Program, memory: Memory, model: nn.Module, image: Tensor) -> None:
     if compiled.network.thread_bytes != memory.thread_bytes:
         raise failed("a step needs more memory than model.c gives it")
-    stepper, seen = Stepper(compiled, image), defaultdict[tuple[str, str], deque[_Seen]](deque)
+    stepper, seen = Stepper(compiled, image), defaultdict[tuple[str, str], deque[_Seen | None]](deque)
     for index, step in enumerate(program.steps):
         if type(step) is Attention:
             for operand, codes in _attention_codes(step, stepper, index).items():
                 seen[step.name, operand].append(codes)
             continue
         if isinstance(step, Linear) and step.source.encoding:
-            seen[step.name, "input"].append(_input_codes(step, stepper.workspace, memory))
+            calls = seen[step.name, "input"]
+            calls.extend([None] * (step.call + 1 - len(calls)))
+            calls[step.call] = _input_codes(step, stepper.workspace, memory)
         stepper.run(index)
 
     shadow = sharing_copy(model)

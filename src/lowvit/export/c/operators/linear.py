@@ -39,6 +39,7 @@ class Linear(Step):
     addend: Matrix | None = None
     adds_first: bool = False  # before the function
     table: Tensor | None = None  # each row's place in the addend and the target
+    call: int = 0  # which of its layer's calls this is. Fusing may reorder them, or drop some.
 
     def sources(self) -> list[View]:
         added = self.rows if self.table is None else int(self.table.max()) + 1

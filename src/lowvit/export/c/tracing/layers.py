@@ -90,6 +90,7 @@ def _product(recorder: Recorder, kind: type[Linear], source: Matrix, rows: int, 
     weights = own.weights.flatten(1)
     if weights.shape[1] > _MOST_INPUTS:
         raise refused(f"{recorder.name}, which has over {_MOST_INPUTS} inputs")
+    more["call"] = sum(isinstance(step, Linear) and step.name == recorder.name for step in recorder.steps)
     return recorder.add(kind(recorder.name, Matrix(rows, len(weights)), source, rows, weights, *own[1:], **more))
 
 

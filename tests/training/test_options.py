@@ -211,7 +211,9 @@ def test_with_a_float_rate_each_tensor_moves_in_its_own_units(watch):
         assert gain.abs().max().item() == pytest.approx(eased * 0.01)
         own = run.moved[f"{name}.weight"] - weight * gain.expm1()[:, None]
         expected = eased * 1e-3 * steps[name] / statistics.median(steps.values())
-        assert own.abs().max().item() == pytest.approx(expected, rel=0.02)
+        step, _, lo, hi = run.start.get_submodule(name).weight_quantizer.grid(weight)
+        is_inside = (weight / step > lo + 0.1) & (weight / step < hi - 0.1)  # the others are pulled in
+        assert own[is_inside].abs().max().item() == pytest.approx(expected, rel=0.02)
 
 
 def test_the_float_rate_follows_the_error_and_is_only_for_copying_float(train, labels):

@@ -198,6 +198,13 @@ def chosen(run):
     return yaml.safe_load((run / "config.yaml").read_text())
 
 
+def test_a_long_run_that_copies_float_goes_no_further_than_a_short_one(train, monkeypatch):
+    usual = chosen(train("--wbits 2 --abits 2 --calib ranges", out="usual"))
+    monkeypatch.setattr("lowvit.stepping.rates._LONG_RUN", 3)  # of its six steps
+    long = chosen(train("--wbits 2 --abits 2 --calib ranges", out="long"))
+    assert long["step_lr"] == pytest.approx(usual["step_lr"] / 2, rel=0.05) and long["lr"] <= usual["lr"]
+
+
 def test_with_a_float_rate_each_tensor_moves_in_its_own_units(watch):
     run = watch(QUICK, "--lr 1e-3 --float-lr 0.01 --step-lr 0.1 --opt-eps 1e-15 --weight-decay 0")
     start, eased = run.start.state_dict(), 0.1
@@ -211,9 +218,7 @@ def test_with_a_float_rate_each_tensor_moves_in_its_own_units(watch):
         assert gain.abs().max().item() == pytest.approx(eased * 0.01)
         own = run.moved[f"{name}.weight"] - weight * gain.expm1()[:, None]
         expected = eased * 1e-3 * steps[name] / statistics.median(steps.values())
-        step, _, lo, hi = run.start.get_submodule(name).weight_quantizer.grid(weight)
-        is_inside = (weight / step > lo + 0.1) & (weight / step < hi - 0.1)  # the others are pulled in
-        assert own[is_inside].abs().max().item() == pytest.approx(expected, rel=0.02)
+        assert own.abs().max().item() == pytest.approx(expected, rel=0.02)
 
 
 def test_the_float_rate_follows_the_error_and_is_only_for_copying_float(train, labels):
@@ -257,13 +262,6 @@ def test_coded_weights_learn_gains_and_keep_their_size(train, data, tmp_path):
     assert "pos_embed.step" in ModelFile.read(packed).tensors  # it is still coded
     found, expected = (lowvit.load(model)(images()) for model in (packed, tmp_path / "default/last.safetensors"))
     torch.testing.assert_close(found, expected)
-
-
-@pytest.mark.parametrize(("rates", "is_bounded"), [("--lr 0.05 --float-lr 1e-3", True), ("--lr 0.05", False)])
-def test_weights_beside_gains_stay_where_a_gradient_reaches_them(train, rates, is_bounded):
-    layer = lowvit.load(train("--wbits 2 --abits 2 --calib ranges", rates) / "last.safetensors").blocks[0].mlp.fc1
-    in_steps = layer.weight / layer.weight_quantizer.grid(layer.weight).step
-    assert bool(((in_steps > -2) & (in_steps < 1)).all()) == is_bounded
 
 
 def test_the_run_ends_as_the_average_of_its_steps(train, monkeypatch):

@@ -14,6 +14,7 @@ from lowvit.tasks.features import Features
 _CODE_DRIFT = 0.27  # of a weight, in steps
 _FLOAT_DRIFT = 0.037  # as a share of a tensor's size, for outputs whose error is as large as they are
 _CODE_TRAVEL = 14  # in steps, for batches of one image
+_LONG_RUN = 1000  # steps
 _LEAST_ERROR = 1e-6
 
 
@@ -33,6 +34,11 @@ def learning_rate(model: nn.Module, bits: int | None, random_weights: bool) -> f
     size = statistics.median(m.weight.std().item() for m in model.modules() if isinstance(m, nn.Linear))
     # Those moves add up over a layer's inputs, so the rate that suits a narrow model wrecks a wide one.
     return _rounded(size * (1e-3 if bits is None else 4e-3 * 3 ** (4 - max(bits, 2)) * min(96 / width(model), 1) ** 2))
+
+
+def within_reach(rate: float, steps: int) -> float:
+    """A rate that goes no further in a long run. Straight-through gradients are biased, and their drift adds up."""
+    return _rounded(rate * min(_LONG_RUN / steps, 1))
 
 
 def step_rate(steps: int) -> float:

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from lowvit import devices
 from lowvit.console import log
 from lowvit.stepping.averaging import Average
-from lowvit.stepping.bounding import Bounds
 from lowvit.stepping.capturing import Captured
 from lowvit.stepping.constraints import Constraints
 from lowvit.stepping.gains import RowGains
@@ -34,13 +33,10 @@ class Stepper:
         passes: int = 1,
         average: Average | None = None,
         learns_gains: bool = False,
-        bounds_weights: bool = False,
     ) -> None:
         """``objective`` holds the model as ``student``. It takes a batch, and gives the loss and then any meters."""
         self.model, self.objective = objective.get_submodule("student"), objective
         self.gains = RowGains(self.model) if learns_gains else None
-        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        self.bounds = Bounds(self.model, trained if bounds_weights else ())
         self.optimizer, self.schedule, self.constraints, self.average = optimizer, schedule, constraints, average
         self.scale_gradients, self.clip, self.passes, self.seed, self.rank = scale_gradients, clip, passes, seed, 0
         self.device = next(self.model.parameters()).device
@@ -95,7 +91,6 @@ class Stepper:
         self.is_updating = True
         with self.gains.following() if self.gains else nullcontext():
             self.optimizer.step()
-        self.bounds.clamp()
         self.model.zero_grad()
         self.constraints.after_update()
         return torch.stack(results).mean(0)

@@ -130,12 +130,14 @@ def _for_copying(
     views = centre_views(images.sample(_MEASURED, job.run.seed), card_of(model).preprocessing, job.data, device)[0]
     chunks, quant, resolved = in_chunks(views.flip(-1)), job.quant, job.resolved()
     chosen: dict[str, Any] = {"float_lr": rates.float_rate(model.to(device), reference.to(device), chunks, steps)}
+    chosen["step_lr"] = rates.within_reach(rates.step_rate(steps), steps)
     if quant.bits or quant.wbits:
         # Calibration's codes make up for each other. Only a narrow model, or a poor start, gains from new ones.
         is_rounded = (quant.wbits or 0) > 2 and job.calibration.calib != "ranges"
         is_delicate = bool(quant.bits) or (is_rounded and rates.width(model) > _NARROW)
         chosen["fixed_codes"] = is_delicate and not (job.steers_codes or job.optimizer.fixed_steps)
-        chosen["lr"] = max(rates.code_rate(model, steps, resolved.batch_size), 0 if is_delicate else resolved.lr)
+        least = 0 if is_delicate else rates.within_reach(resolved.lr, steps)
+        chosen["lr"] = max(rates.code_rate(model, steps, resolved.batch_size), least)
     return chosen
 
 

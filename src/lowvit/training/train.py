@@ -102,8 +102,7 @@ def _stepper(job: Job, objective: Objective, schedule: Schedule, state: RunState
     watched = replace(job.constraints, track_oscillation=False) if job.optimizer.fixed_codes else job.constraints
     constraints = Constraints(model, watched, schedule.steps, job.run.start_epoch * schedule.epoch_steps)
     settings: dict[str, Any] = {"scale_gradients": scaler, "clip": job.optimizer.clip_grad, "passes": passes}
-    # Without gains, a step learns from the weights that it clips.
-    settings["learns_gains"] = settings["bounds_weights"] = job.optimizer.learns_gains
+    settings["learns_gains"] = job.optimizer.learns_gains
     stepper = Stepper(objective, optimizer, schedule, constraints, job.run.seed, average=average, **settings)
     if distributed.world_size() > 1:
         stepper.distribute(distributed.rank())

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import re
 import shlex
@@ -32,8 +31,10 @@ def test_help_does_not_import_torch():
 @pytest.mark.parametrize("command", _COMMANDS)
 def test_each_help_is_short_and_has_an_example(command, capsys, monkeypatch):
     def shown(flag):
-        with contextlib.suppress(SystemExit):
+        try:
             cli(command, flag)
+        except SystemExit as stop:
+            assert stop.code == 0
         return capsys.readouterr().out
 
     monkeypatch.setenv("COLUMNS", "80")

@@ -100,7 +100,7 @@ class _Planner:
 
     def _by_token(self, layer: nn.Module, product: Product, bits: int) -> bool:
         """Without a norm before it, a layer's tokens differ widely in size."""
-        if not isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Conv2d):
             has_codes = self.bits(product.module, "weight", product.in_block) is not None
             return self.options.input_steps == "all" and is_pointwise(layer) and bits == MAX_BITS and has_codes
         if self.options.input_steps == "all":

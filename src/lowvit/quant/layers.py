@@ -145,10 +145,8 @@ class QConv2d(Weighted, nn.Conv2d):
         return self._conv_forward(x, weight, self.bias)
 
 
-def is_pointwise(layer: nn.Module) -> bool:
-    """Whether each of its outputs reads one whole token or pixel."""
-    if not isinstance(layer, nn.Conv2d):
-        return isinstance(layer, nn.Linear)
+def is_pointwise(layer: nn.Conv2d) -> bool:
+    """Whether each of its outputs reads one whole pixel."""
     return (layer.kernel_size, layer.groups) == ((1, 1), 1) and layer.padding in ((0, 0), "valid", "same")
 
 

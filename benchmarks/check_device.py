@@ -30,17 +30,17 @@ import torch
 
 import lowvit
 from lowvit import devices, signals
-from lowvit.cli import demo
+from lowvit.cli.commands import demo
 from lowvit.cli.main import run
 from lowvit.compiling import blocks as compiling
 from lowvit.console import log
 from lowvit.data.batches import centre_batches
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.quant.blocks import blocks_of
 from lowvit.stepping.stepper import Stepper
-from lowvit.training.metrics import read_metrics
-from lowvit.training.run_folder import read_summary
+from lowvit.training.run.metrics import read_metrics
+from lowvit.training.run.run_folder import read_summary
 
 BATCH, FLOAT_EPOCHS = 64, 4
 # Two bits and bare ranges leave a poor start, so that a run with wrong gradients cannot pass for one that learns.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from lowvit.training.metrics import read_metrics
+from lowvit.training.run.metrics import read_metrics
 
 
 def main():

@@ -16,7 +16,7 @@ from pathlib import Path
 import lowvit
 from lowvit.data.labels.store import Store
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 
 
 def damaged(content, header):

@@ -18,7 +18,7 @@ from lowvit.analysis.search.goal import POINTS_PER_KL
 from lowvit.data.batches import centre_views
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_validation
+from lowvit.data.splits.opening import open_validation
 from lowvit.tasks.classes import Classes
 
 MOST_SHIFT = 16  # pixels

@@ -21,7 +21,7 @@ import lowvit
 from lowvit.data.batches import centre_views
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_validation
+from lowvit.data.splits.opening import open_validation
 from lowvit.export.onnx import openvino
 from lowvit.models.describing import probe
 from lowvit.quant.convert import plan_of

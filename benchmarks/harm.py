@@ -22,7 +22,7 @@ import lowvit
 from lowvit.calibration.pipeline import CalibrationOptions, calibrate
 from lowvit.data.batches import centre_views
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.quant.convert import convert_like
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.options import QuantOptions

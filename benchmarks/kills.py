@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # imported here, like the command, so that each forked attempt starts at once
 
-import lowvit.cli.train  # noqa: F401
+import lowvit.cli.commands.train  # noqa: F401
 from lowvit.checkpoint.container import ModelFile
 from lowvit.cli.main import run
 

@@ -19,7 +19,7 @@ from lowvit.data.crops import BOX_UNIT, CropOptions
 from lowvit.data.labels.store import Store
 from lowvit.data.order import Order
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.models.card import Preprocessing
 from lowvit.training.labelling import LabelOptions, label
 

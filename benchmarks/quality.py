@@ -21,7 +21,7 @@ import lowvit
 from lowvit.data.batches import centre_views
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.tasks.table import task_of
 
 PEERS = {

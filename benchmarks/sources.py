@@ -24,7 +24,7 @@ from lowvit.data.batches import Reader, TrainingBatches
 from lowvit.data.crops import CropOptions
 from lowvit.data.order import Order
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.models.card import Preprocessing
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -22,7 +22,7 @@ import psutil
 import torch
 
 from lowvit.checkpoint.container import ModelFile
-from lowvit.training.metrics import read_metrics
+from lowvit.training.run.metrics import read_metrics
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

@@ -20,7 +20,7 @@ from lowvit.data.crops import CropOptions
 from lowvit.data.order import Order
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.stepping.constraints import ConstraintOptions, Constraints
 from lowvit.stepping.objective import Objective
 from lowvit.stepping.optimizer import OptimizerOptions, build_optimizer, parameter_groups

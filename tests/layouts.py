@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from lowvit.data.sources.folders import scan
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_validation
+from lowvit.data.splits.opening import open_validation
 
 
 def named_labels(images):

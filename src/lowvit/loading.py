@@ -25,10 +25,10 @@ from lowvit.export.onnx.model import OnnxModel
 from lowvit.models.build import classifier_names, from_timm, rebuilt, replace_classifier, resize
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
-from lowvit.models.hub import download
-from lowvit.models.huggingface import Changes, from_folder, holds_model
+from lowvit.models.libraries.hub import download
+from lowvit.models.libraries.huggingface import Changes, from_folder, holds_model
+from lowvit.models.libraries.transformers_models import is_transformers_model
 from lowvit.models.settings import OF_TRAINING, ModelSettings, check_known, settled
-from lowvit.models.transformers_models import is_transformers_model
 from lowvit.options import options_from
 from lowvit.paths import BEST, FLOAT, LAST
 from lowvit.quant.convert import plan_of

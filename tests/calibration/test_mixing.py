@@ -12,7 +12,7 @@ from lowvit import LowvitError
 from lowvit.analysis.allocation import Allocator
 from lowvit.data.batches import centre_views
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_validation
+from lowvit.data.splits.opening import open_validation
 from lowvit.export.onnx.integer import IntegerLowering
 from lowvit.export.onnx.model import open_session
 from lowvit.export.onnx.skeleton import export_skeleton

@@ -9,10 +9,10 @@ from helpers import coded, images, tiny
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.calibration.covariance import Covariance
-from lowvit.calibration.fewest_bits import best_of, next_bits
-from lowvit.calibration.int8 import Int8
-from lowvit.calibration.rounding import Feedback, spread_rounding_errors
+from lowvit.calibration.bits.fewest import best_of, next_bits
+from lowvit.calibration.bits.int8 import Int8
+from lowvit.calibration.rounding.covariance import Covariance
+from lowvit.calibration.rounding.two_sided import Feedback, spread_rounding_errors
 from lowvit.ops import functional as fn
 from lowvit.quant.convert import plan_of
 from lowvit.quant.entropy import block_weights, mean_bits

@@ -9,7 +9,7 @@ from torch import nn
 import lowvit
 from lowvit.calibration.planning import make_plan
 from lowvit.calibration.ranges import RangeFit
-from lowvit.calibration.scaling import even_out_channels
+from lowvit.calibration.transforms.scaling import even_out_channels
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Quantizer, Spec

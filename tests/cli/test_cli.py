@@ -210,8 +210,8 @@ def test_vvtq_trains_and_evaluates(tmp_path, wordnet_folder, caplog, capsys):
 
 def test_the_nine_recipes_are_valid(monkeypatch, data):
     jobs = []
-    monkeypatch.setattr("lowvit.cli.train.train", lambda job, *_, **__: jobs.append(job))
-    monkeypatch.setattr("lowvit.cli.train.print_summary", lambda *_: None)
+    monkeypatch.setattr("lowvit.cli.commands.train.train", lambda job, *_, **__: jobs.append(job))
+    monkeypatch.setattr("lowvit.cli.commands.train.print_summary", lambda *_: None)
     for recipe in RECIPES:
         cli("train --out run --labels labels --config", recipe, "--data", data)
     assert len({(job.model.model, job.quant.wbits) for job in jobs}) == 9

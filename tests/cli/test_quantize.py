@@ -14,8 +14,8 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 import lowvit
 from lowvit import LowvitError, console, signals
 from lowvit.analysis.size import megabytes
-from lowvit.calibration import curvature
-from lowvit.calibration.int8 import Int8, Int8Judge
+from lowvit.calibration.bits.int8 import Int8, Int8Judge
+from lowvit.calibration.rounding import curvature
 from lowvit.export.onnx.model import open_session
 from lowvit.quant.entropy import block_weights, mean_bits
 from lowvit.training import new_run

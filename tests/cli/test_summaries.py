@@ -20,8 +20,8 @@ from lowvit.export.sizes import file_bytes
 from lowvit.stepping.objective import Objective
 from lowvit.tasks.classes import Classes, IndependentLabels
 from lowvit.tasks.features import Features
-from lowvit.training.metrics import read_metrics
-from lowvit.training.state import is_worse
+from lowvit.training.run.metrics import read_metrics
+from lowvit.training.run.state import is_worse
 
 OLD_RUN = Path(__file__).parents[1] / "formats/version2/run"
 

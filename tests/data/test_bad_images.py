@@ -12,8 +12,8 @@ from lowvit.data.order import Order
 from lowvit.data.sources import listing
 from lowvit.data.sources.folders import scan
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
-from lowvit.data.sources.unseen import held_back, places_to_learn_and_choose
+from lowvit.data.splits.opening import open_splits
+from lowvit.data.splits.unseen import held_back, places_to_learn_and_choose
 
 
 @pytest.fixture

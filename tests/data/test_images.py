@@ -17,7 +17,7 @@ from lowvit.data.order import Order
 from lowvit.data.sources.folders import scan
 from lowvit.data.sources.matching import relabel
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits, open_validation
+from lowvit.data.splits.opening import open_splits, open_validation
 from lowvit.models import pixels as pixels_module
 
 RED = Image.new("RGB", (8, 6), (200, 30, 30))

@@ -8,7 +8,7 @@ from helpers import cli, summary, tiny, write_images
 
 from lowvit import LowvitError
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import _Data, open_splits, open_validation
+from lowvit.data.splits.opening import _Data, open_splits, open_validation
 from lowvit.models.classes import match_classes, name_classes
 
 

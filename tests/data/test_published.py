@@ -14,9 +14,9 @@ from layouts import labels_of, named_labels, write_parquet, write_tar
 from PIL import Image
 
 from lowvit import LowvitError
-from lowvit.data.sources.layout import find_layout
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.sources.torch_datasets import from_dataset
+from lowvit.data.splits.layout import find_layout
 
 
 def png(level=0):

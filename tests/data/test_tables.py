@@ -14,7 +14,7 @@ import lowvit
 from lowvit import LowvitError
 from lowvit.data.batches import TrainingBatches
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits, open_validation
+from lowvit.data.splits.opening import open_splits, open_validation
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lowvit.cli import demo
+from lowvit.cli.commands import demo
 from lowvit.compiling import blocks as compiling
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.calibration.int8 import Int8
+from lowvit.calibration.bits.int8 import Int8
 from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.export import coding
 from lowvit.export.sizes import file_bytes

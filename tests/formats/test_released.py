@@ -16,7 +16,7 @@ from lowvit.analysis.search import frontier
 from lowvit.analysis.search.record import read_record
 from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.data.batches import TrainingBatches
-from lowvit.training.digest import model_digest_version_1
+from lowvit.training.run.digest import model_digest_version_1
 
 V1, V2, V3 = (Path(__file__).parent / f"version{number}" for number in (1, 2, 3))
 

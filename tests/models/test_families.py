@@ -9,7 +9,7 @@ from helpers import cli, images
 import lowvit
 from lowvit.data.batches import centre_views
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_validation
+from lowvit.data.splits.opening import open_validation
 from lowvit.export.onnx.check import optimised_operators
 from lowvit.quant.edits import edits_of
 

@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 import lowvit
 from lowvit import LowvitError
 from lowvit.checkpoint.container import ModelFile, write_file
-from lowvit.models import hub
 from lowvit.models.card import Normalize, Preprocessing
+from lowvit.models.libraries import hub
 from lowvit.models.pixels import centre
 
 

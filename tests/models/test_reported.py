@@ -239,7 +239,7 @@ def test_an_encoder_called_directly_gives_its_pooled_output(name, tmp_path):
 def test_an_encoder_trains_without_changing_basis_at_each_block(tmp_path, monkeypatch):
     save_family("dinov2", tmp_path)
     model = quantized(model=lowvit.load(tmp_path))
-    monkeypatch.setattr("lowvit.quant.float_basis.twin", None)
+    monkeypatch.setattr("lowvit.quant.basis.float_basis.twin", None)
     assert lowvit.outputs(model.train(), images(2, SIDE))["pooler_output"].requires_grad
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import lowvit
-from lowvit.quant.bases import rotations_of
+from lowvit.quant.basis.rotations import rotations_of
 
 ARCHITECTURES = {
     "vit": tiny,

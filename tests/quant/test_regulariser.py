@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from lowvit.ops import functional as fn
 from lowvit.quant.bitops import bitops, learned_widths, settle_widths
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.oscillation import Oscillation
-from lowvit.quant.regulariser import bin_penalty, ramp, regularise
+from lowvit.stepping.oscillation import Oscillation
+from lowvit.stepping.regulariser import bin_penalty, ramp, regularise
 
 
 @given(st.integers(2, 8), st.sampled_from([1, 3]), st.integers(0, 999))

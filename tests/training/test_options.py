@@ -20,16 +20,16 @@ from lowvit.checkpoint.container import ModelFile
 from lowvit.data.crops import CropOptions, Cropper
 from lowvit.data.sources.folders import scan
 from lowvit.models.card import Normalize
+from lowvit.quant.basis.float_basis import rotated
 from lowvit.quant.convert import plan_of
 from lowvit.quant.entropy import block_weights, mean_bits
-from lowvit.quant.float_basis import rotated
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.oscillation import Oscillation
 from lowvit.stepping import constraints, rates
 from lowvit.stepping.averaging import Average
+from lowvit.stepping.oscillation import Oscillation
 from lowvit.stepping.stepper import Stepper
 from lowvit.training import evaluation, new_run
-from lowvit.training.metrics import read_metrics
+from lowvit.training.run.metrics import read_metrics
 
 W4 = "--wbits 4 --abits 4"
 QUICK = f"{W4} --calib ranges"

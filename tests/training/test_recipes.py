@@ -27,7 +27,7 @@ from lowvit.models.card import Preprocessing
 from lowvit.quant.convert import plan_of
 from lowvit.stepping.objective import Objective
 from lowvit.tasks.classes import Classes, IndependentLabels, average_precision
-from lowvit.training.state import RunState
+from lowvit.training.run.state import RunState
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 PAPERS_MODELS = {

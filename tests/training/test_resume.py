@@ -13,7 +13,7 @@ from lowvit.checkpoint.container import ModelFile
 from lowvit.signals import Stopped
 from lowvit.stepping.constraints import Constraints
 from lowvit.stepping.stepper import Stepper
-from lowvit.training.metrics import read_metrics
+from lowvit.training.run.metrics import read_metrics
 
 EVERYTHING = (
     "--wbits 3 --abits 3 --epochs 6 --reg --freeze-above 0.01 --drop-path 0.2 --learn-widths layer --lr 0.01 "

@@ -11,7 +11,7 @@ import pytest
 from helpers import cli, same, summary, weights, write_images
 
 from lowvit.checkpoint.container import ModelFile
-from lowvit.training.metrics import read_metrics
+from lowvit.training.run.metrics import read_metrics
 
 OPTIONS = "--epochs 20 --batch-size 8 --log-every 8 --resume auto"
 

@@ -16,7 +16,7 @@ from lowvit.quant.bitops import bitops, least_bitops
 from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.training import new_run
-from lowvit.training.metrics import read_metrics
+from lowvit.training.run.metrics import read_metrics
 
 W4 = "--wbits 4 --abits 4"
 

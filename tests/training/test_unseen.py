@@ -11,7 +11,7 @@ import lowvit
 from lowvit import LowvitError
 from lowvit.data.batches import TrainingBatches
 from lowvit.data.sources.images import ImageSet, Pixels
-from lowvit.data.sources.unseen import without_shared
+from lowvit.data.splits.unseen import without_shared
 from lowvit.errors import FELL_SHORT
 from lowvit.training import new_run
 from lowvit.training import train as training

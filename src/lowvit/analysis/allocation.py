@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from lowvit.analysis.sensitivity import operands
-from lowvit.calibration.mixers import is_wide
+from lowvit.calibration.transforms.mixers import is_wide
 from lowvit.errors import LowvitError
 from lowvit.export.sizes import Sizes
 from lowvit.quant.bitops import mixer_bitops

@@ -12,7 +12,7 @@ from torch import nn
 from lowvit.checkpoint.container import ModelFile
 from lowvit.data.batches import Reader
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.errors import LowvitError
 from lowvit.loading import float_model_of
 from lowvit.models.card import card_of
@@ -20,7 +20,7 @@ from lowvit.options import options_from
 from lowvit.paths import LAST
 from lowvit.predicting.answers import answers
 from lowvit.tasks.table import task_of
-from lowvit.training.state import RunState
+from lowvit.training.run.state import RunState
 
 _ROW = 1280  # pixels, which the pictures of a row share
 _SIDE = 480

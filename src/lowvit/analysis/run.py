@@ -16,10 +16,10 @@ from lowvit.quant.convert import width_label
 from lowvit.quant.layers import quantized_layers
 from lowvit.tasks.drop import drop_in
 from lowvit.tasks.table import task_named
-from lowvit.training import run_folder
-from lowvit.training.metrics import read_metrics
+from lowvit.training.run import run_folder
+from lowvit.training.run.metrics import read_metrics
+from lowvit.training.run.state import chosen_score
 from lowvit.training.source_model import own_widths
-from lowvit.training.state import chosen_score
 
 
 class Run:

@@ -5,7 +5,7 @@ from lowvit.tasks.drop import drop_in
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score, Task
 from lowvit.training.chance import is_near_chance
-from lowvit.training.state import Summary, chosen_score, headline_drop
+from lowvit.training.run.state import Summary, chosen_score, headline_drop
 
 _FEWEST = 5  # images. A sound model may miss most of fewer.
 

@@ -20,9 +20,10 @@ from lowvit.models.settings import VIEW, ModelSettings, check_fit_for_memory, ch
 from lowvit.options import options_from
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.running import evaluating
-from lowvit.training import run_folder, scoring
+from lowvit.training import scoring
 from lowvit.training import train as training
 from lowvit.training.job import Job
+from lowvit.training.run import run_folder
 from lowvit.training.source_model import own_widths, with_own_widths
 
 Model = str | os.PathLike | nn.Module

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import devices
-from lowvit.calibration.fewest_bits import FIRST_BITS
-from lowvit.calibration.int8 import Int8Judge
+from lowvit.calibration.bits.fewest import FIRST_BITS
+from lowvit.calibration.bits.int8 import Int8Judge
 from lowvit.calibration.pipeline import FEWEST_TO_CHOOSE, CalibrationOptions, Effort, calibrate, in_chunks
 from lowvit.console import log
 from lowvit.errors import LowvitError, some, suggestion
-from lowvit.models.adapters import merged
 from lowvit.models.card import remember_input_size
+from lowvit.models.libraries.adapters import merged
 from lowvit.quant.finite import check_finite
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.running import evaluating, outputs

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.curvature import has_plain_windows, is_patch_embedding
 from lowvit.calibration.importance import Importance
 from lowvit.calibration.ranges import RangeFit, fit_weight
 from lowvit.calibration.refitting import WeightFit
 from lowvit.calibration.replay import Reached, Replay
+from lowvit.calibration.rounding.curvature import has_plain_windows, is_patch_embedding
 from lowvit.calibration.store import BlockStore
 from lowvit.console import log, track
 from lowvit.devices import return_freed_memory

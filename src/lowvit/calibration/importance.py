@@ -8,9 +8,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.covariance import Covariance
 from lowvit.calibration.gradients import backpropagate, first_held_out
-from lowvit.calibration.rounding import Feedback
+from lowvit.calibration.rounding.covariance import Covariance
+from lowvit.calibration.rounding.two_sided import Feedback
 from lowvit.console import track
 from lowvit.tasks.task import Task
 

@@ -10,29 +10,36 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import devices
+from lowvit.calibration.bits.fewest import best_of, next_bits
+from lowvit.calibration.bits.placing import Placer, StepPlacer, WidthPlacer
 from lowvit.calibration.confidence import restore_confidence
-from lowvit.calibration.fewest_bits import best_of, next_bits
 from lowvit.calibration.fitting import fit_ranges, fit_to_float, is_refitted
-from lowvit.calibration.head_rotation import rotate_attentions
-from lowvit.calibration.mixers import Chosen, choose_mixers, edge_layers, is_wide, layers_to_mix, pixel_mixers
-from lowvit.calibration.placing import Placer, StepPlacer, WidthPlacer
 from lowvit.calibration.planning import is_placed, plan_for, unfuse
 from lowvit.calibration.ranges import has_outlier_tokens
-from lowvit.calibration.scaling import even_out_channels
-from lowvit.calibration.statistics import Statistics, gather
 from lowvit.calibration.store import BlockStore
-from lowvit.calibration.stream_rotation import rotate_streams
-from lowvit.calibration.transforms import Trials
+from lowvit.calibration.transforms.folding import Trials
+from lowvit.calibration.transforms.head_rotation import rotate_attentions
+from lowvit.calibration.transforms.mixers import (
+    Chosen,
+    choose_mixers,
+    edge_layers,
+    is_wide,
+    layers_to_mix,
+    pixel_mixers,
+)
+from lowvit.calibration.transforms.scaling import even_out_channels
+from lowvit.calibration.transforms.statistics import Statistics, gather
+from lowvit.calibration.transforms.stream_rotation import rotate_streams
 from lowvit.calibration.tuning import tune
 from lowvit.calibration.views import hold_out
 from lowvit.console import log
 from lowvit.errors import LowvitError, check_range, some
 from lowvit.models.structure.deriving import Structure, structure_of
 from lowvit.quant.attention import QAttention, use_sdpa
-from lowvit.quant.bases import rotations_of
+from lowvit.quant.basis.float_basis import keep_float_basis, rotated
+from lowvit.quant.basis.rotations import rotations_of
 from lowvit.quant.convert import Plan, apply_plan, coverage
 from lowvit.quant.edits import apply_edits, edits_of
-from lowvit.quant.float_basis import keep_float_basis, rotated
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.mixing import Mixer
 from lowvit.quant.options import QuantOptions

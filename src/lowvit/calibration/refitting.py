@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lowvit.calibration.covariance import add_products
-from lowvit.calibration.curvature import some_windows
 from lowvit.calibration.importance import half_weight_error
 from lowvit.calibration.ranges import fit_weight
-from lowvit.calibration.rounding import Feedback, spread_rounding_errors
+from lowvit.calibration.rounding.covariance import add_products
+from lowvit.calibration.rounding.curvature import some_windows
+from lowvit.calibration.rounding.two_sided import Feedback, spread_rounding_errors
 from lowvit.quant.layers import QConv2d, Weighted
 
 _TOKENS = 2048  # at least, in each product that gathers moments

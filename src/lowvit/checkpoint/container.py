@@ -18,10 +18,10 @@ from lowvit.models.build import build, load_weights, trial_run
 from lowvit.models.card import Card, Seen, with_card
 from lowvit.models.limits import check_size
 from lowvit.paths import BEST, LAST
-from lowvit.quant.bases import Rotations, rotations_of
+from lowvit.quant.basis.float_basis import keep_float_basis
+from lowvit.quant.basis.rotations import Rotations, rotations_of
 from lowvit.quant.convert import Plan, apply_plan, plan_of, plan_to_json
 from lowvit.quant.edits import Edits, apply_edits, edits_of
-from lowvit.quant.float_basis import keep_float_basis
 from lowvit.quant.layers import quantized_layers
 from lowvit.quant.running import hooked
 

@@ -13,8 +13,8 @@ from lowvit.errors import some
 from lowvit.models.build import build, classifier_names, describe, load_weights, replace_classifier, resize
 from lowvit.models.card import card_of, for_channels, with_card
 from lowvit.models.classes import numbered
+from lowvit.models.libraries.transformers_models import is_transformers_model
 from lowvit.models.settings import named
-from lowvit.models.transformers_models import is_transformers_model
 
 _Weights = dict[str, Tensor]
 _OWN_HEADS = ("head", "fc", "classifier")  # as people call the layer that they put beside an encoder

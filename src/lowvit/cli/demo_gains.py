@@ -18,9 +18,9 @@ from lowvit.runtime.building import missing_tool
 from lowvit.tasks.classes import Classes
 from lowvit.tasks.drop import drop_in
 from lowvit.tasks.task import Score
-from lowvit.training.run_folder import read_summary
+from lowvit.training.run.run_folder import read_summary
+from lowvit.training.run.state import chosen_score
 from lowvit.training.source_model import own_widths
-from lowvit.training.state import chosen_score
 
 _ROUNDS = 300  # an image takes well under a millisecond
 

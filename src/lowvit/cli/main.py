@@ -51,7 +51,7 @@ def _app(arguments: Sequence[str]) -> App:
     for order, (name, summary) in enumerate(_COMMANDS.items()):
         # The summary spares the list of commands an import. The invoked one shows its own docstring.
         texts: dict[str, Any] = {} if name == invoked else {"help": summary}
-        app.command(f"lowvit.cli.{name}:command", name=name, sort_key=order, **texts)
+        app.command(f"lowvit.cli.commands.{name}:command", name=name, sort_key=order, **texts)
     return app
 
 
@@ -59,7 +59,7 @@ def _app(arguments: Sequence[str]) -> App:
 def run(arguments: Sequence[str]) -> int | None:
     """Run one command, and return any status. ``LowvitError`` and ``Stopped`` are left to the caller."""
     if arguments and arguments[0] == "vvtq":  # its flags follow argparse's rules, as the original's do
-        from lowvit.cli.vvtq import command
+        from lowvit.cli.commands.vvtq import command
 
         return command(*arguments[1:])
     try:

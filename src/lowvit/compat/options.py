@@ -17,8 +17,8 @@ from lowvit.models.card import card_of
 from lowvit.paths import LAST
 from lowvit.quant.options import SIDE_OPTIONS
 from lowvit.stepping.schedule import unused_options
+from lowvit.training.run.state import RunState
 from lowvit.training.source_model import nominal_widths
-from lowvit.training.state import RunState
 
 _ON_BY_DEFAULT = ("rotate", "pretrained", "sched_on_updates")
 

@@ -16,11 +16,11 @@ from lowvit.models.card import TRANSFORMERS, Card, Preprocessing, card_of, for_c
 from lowvit.models.classes import in_class_order, name_classes
 from lowvit.models.limits import BoundedAttention
 from lowvit.models.settings import OF_TRAINING
-from lowvit.quant.bases import rotations_of
+from lowvit.quant.basis.float_basis import keep_float_basis
+from lowvit.quant.basis.rotations import rotations_of
 from lowvit.quant.convert import apply_plan, plan_of
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.finite import check_finite
-from lowvit.quant.float_basis import keep_float_basis
 from lowvit.quant.running import repeatable_outputs
 
 ACTIVATIONS = {name: getattr(nn, name) for name in "ELU GELU Hardswish LeakyReLU Mish ReLU ReLU6 SiLU Tanh".split()}

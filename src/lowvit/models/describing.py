@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from lowvit.console import log
 from lowvit.errors import LowvitError
-from lowvit.models import build, transformers_models
+from lowvit.models import build
 from lowvit.models.card import Card, remembered_input_size
-from lowvit.models.hub import folder_of
-from lowvit.models.processors import preprocessing_in, reduces_labels
+from lowvit.models.libraries import transformers_models
+from lowvit.models.libraries.hub import folder_of
+from lowvit.models.libraries.processors import preprocessing_in, reduces_labels
 from lowvit.models.settings import OF_TRAINING
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.quantizer import outside_quantizers

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
-from lowvit.quant.float_basis import needs_no_twin, rotated
+from lowvit.quant.basis.float_basis import needs_no_twin, rotated
 
 Outputs = dict[str, Tensor]
 LOGITS, TOKENS, POOLED = "logits", "last_hidden_state", "pooler_output"

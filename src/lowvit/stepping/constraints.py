@@ -10,10 +10,10 @@ from lowvit.console import log
 from lowvit.errors import check_range
 from lowvit.quant.bitops import bitops, learned_widths, settle_widths
 from lowvit.quant.layers import quantized_weights
-from lowvit.quant.oscillation import Oscillation
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS
-from lowvit.quant.regulariser import ramp, regularise
 from lowvit.stepping.coded_size import CodedSize
+from lowvit.stepping.oscillation import Oscillation
+from lowvit.stepping.regulariser import ramp, regularise
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lowvit.models.card import Normalize, card_of
-from lowvit.quant.float_basis import rotated
+from lowvit.quant.basis.float_basis import rotated
 from lowvit.quant.running import LOGITS, Outputs, has_timm_halves, hooked, output_tensor, outputs
 from lowvit.tasks.classes import Classes, is_true
 from lowvit.tasks.task import Task

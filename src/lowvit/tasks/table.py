@@ -6,7 +6,7 @@ from torch import nn
 
 from lowvit.errors import LowvitError
 from lowvit.models.card import Card
-from lowvit.models.transformers_models import is_transformers_model, task_name
+from lowvit.models.libraries.transformers_models import is_transformers_model, task_name
 from lowvit.quant.running import LOGITS, Outputs
 from lowvit.tasks.boxes import Boxes, SigmoidBoxes
 from lowvit.tasks.classes import Classes, IndependentLabels

@@ -18,8 +18,8 @@ from lowvit.stepping.averaging import AveragingOptions
 from lowvit.stepping.constraints import ConstraintOptions
 from lowvit.stepping.optimizer import OptimizerOptions
 from lowvit.stepping.schedule import ScheduleOptions
+from lowvit.training.run.state import RunState
 from lowvit.training.source_model import ModelOptions
-from lowvit.training.state import RunState
 from lowvit.training.teachers import TeacherOptions
 
 # Options that leave the result alone, up to rounding, and so may change when a run resumes.

@@ -25,7 +25,7 @@ from lowvit.export.exported import ExportedModel
 from lowvit.models.card import Normalize, Preprocessing, card_of
 from lowvit.quant.finite import finite_output
 from lowvit.tasks.table import task_of
-from lowvit.training.digest import model_digest, model_digest_version_1
+from lowvit.training.run.digest import model_digest, model_digest_version_1
 
 
 @dataclass(frozen=True)

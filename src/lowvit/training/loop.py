@@ -24,11 +24,11 @@ from lowvit.stepping.objective import METERS
 from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score
-from lowvit.training import run_folder
 from lowvit.training.evaluation import numbers
 from lowvit.training.job import RunOptions
-from lowvit.training.metrics import Metrics
-from lowvit.training.state import RunState, Summary, is_worse, keeps_up
+from lowvit.training.run import run_folder
+from lowvit.training.run.metrics import Metrics
+from lowvit.training.run.state import RunState, Summary, is_worse, keeps_up
 
 Scorer = Callable[[nn.Module], Score]
 

@@ -14,12 +14,12 @@ from lowvit.calibration.pipeline import CalibrationOptions, Judge, calibrate, in
 from lowvit.calibration.planning import make_plan
 from lowvit.checkpoint.container import write_checkpoint
 from lowvit.console import log
+from lowvit.data.annotations.finding import annotated
 from lowvit.data.batches import centre_views
 from lowvit.data.labels.opening import Labels, identity
-from lowvit.data.sources.annotations import annotated
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
-from lowvit.data.sources.unseen import (
+from lowvit.data.splits.unseen import (
     check_unseen,
     having_seen,
     held_back,
@@ -43,10 +43,12 @@ from lowvit.stepping.optimizer import build_optimizer
 from lowvit.stepping.schedule import Schedule, epoch_steps
 from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Task
-from lowvit.training import calibrated_blocks, defaults, run_folder
+from lowvit.training import defaults
 from lowvit.training.chance import warn_if_near_chance
-from lowvit.training.digest import labels_digest, model_digest
 from lowvit.training.job import Job
+from lowvit.training.run import calibrated_blocks, run_folder
+from lowvit.training.run.digest import labels_digest, model_digest
+from lowvit.training.run.state import RunState
 from lowvit.training.source_model import (
     check_widths_given,
     open_source_model,
@@ -54,7 +56,6 @@ from lowvit.training.source_model import (
     with_dropout,
     without_quantizers,
 )
-from lowvit.training.state import RunState
 from lowvit.training.teachers import open_teachers
 
 _SAME_BITS = 0.05  # a calibration ends this near to what it was asked

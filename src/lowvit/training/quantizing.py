@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import devices, files, signals
-from lowvit.calibration.curvature import FACTORING, WEIGHING
+from lowvit.calibration.bits.int8 import JUDGING, Int8Judge
+from lowvit.calibration.bits.placing import ROUNDING
 from lowvit.calibration.fitting import CALIBRATING
 from lowvit.calibration.importance import WEIGHING_ACTIVATIONS
-from lowvit.calibration.int8 import JUDGING, Int8Judge
 from lowvit.calibration.pipeline import FEWEST_TO_CHOOSE, Judge, rough, scaled
-from lowvit.calibration.placing import ROUNDING
-from lowvit.calibration.statistics import MEASURING
+from lowvit.calibration.rounding.curvature import FACTORING, WEIGHING
+from lowvit.calibration.transforms.statistics import MEASURING
 from lowvit.checkpoint.container import ModelFile
 from lowvit.console import Stages, log, one_bar
+from lowvit.data.annotations.finding import annotated
 from lowvit.data.batches import batches_with_truth, centre_views
-from lowvit.data.sources.annotations import annotated
 from lowvit.data.sources.images import ImageSet
 from lowvit.errors import LowvitError
 from lowvit.export.sizes import check_fits
@@ -30,11 +30,11 @@ from lowvit.paths import LAST
 from lowvit.quant.convert import plan_of
 from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Truth
-from lowvit.training import run_folder
 from lowvit.training.evaluation import EVALUATING
 from lowvit.training.job import Job
 from lowvit.training.new_run import Calibrated, create_run, quantize_model
-from lowvit.training.state import RunState, Summary
+from lowvit.training.run import run_folder
+from lowvit.training.run.state import RunState, Summary
 from lowvit.training.train import train_from_checkpoint
 
 Batches = list[tuple[Tensor, Truth]]

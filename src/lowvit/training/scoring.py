@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowvit.data.sources.annotations import annotated
+from lowvit.data.annotations.finding import annotated
 from lowvit.data.sources.matching import completed, relabel
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_validation
+from lowvit.data.splits.opening import open_validation
 from lowvit.errors import LowvitError
 from lowvit.loading import float_model_of, load, open_model
 from lowvit.models.card import card_of, with_card

@@ -16,11 +16,11 @@ from lowvit.models.build import build, load_weights, rebuilt, replace_classifier
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
 from lowvit.models.settings import ModelSettings, settled
-from lowvit.quant.bases import rotations_of
+from lowvit.quant.basis.float_basis import keep_float_basis
+from lowvit.quant.basis.rotations import rotations_of
 from lowvit.quant.convert import plan_of
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.entropy import block_weights, is_coded, mean_bits
-from lowvit.quant.float_basis import keep_float_basis
 from lowvit.quant.layers import EDGE_ROLES
 from lowvit.quant.mixing import mixers
 from lowvit.quant.options import QuantOptions

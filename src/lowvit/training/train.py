@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from lowvit import devices, distributed, files
-from lowvit.calibration.int8 import Int8
+from lowvit.calibration.bits.int8 import Int8
 from lowvit.checkpoint.container import ModelFile
 from lowvit.compiling.blocks import compile, compile_teacher, obstacle
 from lowvit.console import log
+from lowvit.data.annotations.finding import annotated
 from lowvit.data.augmenting import Augmenter, AugmentOptions
 from lowvit.data.batches import Reader, TrainingBatches
 from lowvit.data.labels.opening import Labels, identity
@@ -20,15 +21,14 @@ from lowvit.data.labels.store import fingerprint_in
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources import listing
-from lowvit.data.sources.annotations import annotated
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.matching import relabel
-from lowvit.data.sources.splits import open_splits
-from lowvit.data.sources.unseen import places_to_learn_and_choose, without_shared
+from lowvit.data.splits.opening import open_splits
+from lowvit.data.splits.unseen import places_to_learn_and_choose, without_shared
 from lowvit.errors import LowvitError
 from lowvit.models.build import classifier_names
 from lowvit.models.card import card_of, with_card
-from lowvit.models.transformers_models import is_transformers_model
+from lowvit.models.libraries.transformers_models import is_transformers_model
 from lowvit.ops.cpu.products import IS_FAST
 from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import learned_widths
@@ -40,14 +40,15 @@ from lowvit.stepping.schedule import Schedule, epoch_steps
 from lowvit.stepping.stepper import Stepper
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score
-from lowvit.training import defaults, run_folder
-from lowvit.training.digest import labels_digest, model_digest
+from lowvit.training import defaults
 from lowvit.training.evaluation import evaluate, evaluate_each, numbers
 from lowvit.training.job import Job
 from lowvit.training.loop import Chooser, Loop, Scorer
 from lowvit.training.new_run import check_batch, create_run
+from lowvit.training.run import run_folder
+from lowvit.training.run.digest import labels_digest, model_digest
+from lowvit.training.run.state import RunState, Summary
 from lowvit.training.source_model import open_source_model, with_dropout
-from lowvit.training.state import RunState, Summary
 from lowvit.training.teachers import open_teachers
 
 

@@ -6,7 +6,7 @@ from lowvit.analysis.search.goal import POINTS_PER_KL
 from lowvit.analysis.search.record import Candidate, Record
 from lowvit.tasks.drop import Drop, drop_in
 from lowvit.tasks.table import task_named
-from lowvit.training.state import Summary, chosen_score
+from lowvit.training.run.state import Summary, chosen_score
 
 
 class Point(NamedTuple):

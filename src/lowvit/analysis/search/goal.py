@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import devices
-from lowvit.calibration.fewest_bits import SPARED_ERRORS
-from lowvit.calibration.int8 import judged_outputs
+from lowvit.calibration.bits.fewest import SPARED_ERRORS
+from lowvit.calibration.bits.int8 import judged_outputs
 from lowvit.errors import LowvitError, check_range
 from lowvit.models.card import card_of
 from lowvit.quant.running import Outputs

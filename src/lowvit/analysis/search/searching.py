@@ -11,13 +11,13 @@ from torch import nn
 from lowvit import __version__, files
 from lowvit.analysis.search.goal import Goal, Judge
 from lowvit.analysis.search.record import FILE, Candidate, Exported, Record, read_record
-from lowvit.calibration.fewest_bits import FIRST_BITS
-from lowvit.calibration.int8 import Int8
+from lowvit.calibration.bits.fewest import FIRST_BITS
+from lowvit.calibration.bits.int8 import Int8
 from lowvit.calibration.pipeline import scaled
 from lowvit.console import log
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
-from lowvit.data.sources.splits import open_splits
+from lowvit.data.splits.opening import open_splits
 from lowvit.errors import LowvitError, check_range
 from lowvit.export.exporters import EXPORTERS
 from lowvit.export.sizes import SizedFormat, Sizes, file_bytes, stored_widths
@@ -29,11 +29,11 @@ from lowvit.quant.entropy import block_weights, mean_bits
 from lowvit.quant.quantizer import MAX_BITS
 from lowvit.runtime import building
 from lowvit.tasks.table import task_of
-from lowvit.training import run_folder
-from lowvit.training.digest import labels_digest, model_digest
 from lowvit.training.job import Job
 from lowvit.training.quantizing import Batches, Choice, quantize_run
-from lowvit.training.state import Summary
+from lowvit.training.run import run_folder
+from lowvit.training.run.digest import labels_digest, model_digest
+from lowvit.training.run.state import Summary
 
 
 @dataclass(frozen=True)

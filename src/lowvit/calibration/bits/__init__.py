@@ -1,0 +1,1 @@
+"""Where a model's bits go, and how few will do."""

@@ -1,0 +1,1 @@
+"""Rounding weights by what their errors cost."""

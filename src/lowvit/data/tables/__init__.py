@@ -1,0 +1,1 @@
+"""Tables that list images, in CSV, JSON Lines or Parquet."""

@@ -1,0 +1,1 @@
+"""Models from the hub, and from transformers, open_clip and peft."""

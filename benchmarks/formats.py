@@ -25,7 +25,7 @@ from lowvit.data.splits.opening import open_validation
 from lowvit.export.onnx import openvino
 from lowvit.models.describing import probe
 from lowvit.quant.convert import plan_of
-from lowvit.quant.targets import misfits
+from lowvit.quant.targets import unsupported
 
 IN_QONNX, BATCH = 200, 25  # images. qonnx takes seconds for a batch of any size.
 os.environ["SANITIZE_QUANT_TENSORS"] = "0"  # a search for annotations that these files lack
@@ -61,7 +61,7 @@ def score(name, args):
 
     own = classes(model, len(images))
     for format in args.formats:
-        if format != "onnx" and misfits(plan_of(model), format):
+        if format != "onnx" and unsupported(plan_of(model), format):
             continue
         path = args.cache / f"{format}.onnx"
         lowvit.export_onnx(model, path, format=format, batch_size=BATCH if format == "qonnx" else None)

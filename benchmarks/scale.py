@@ -16,6 +16,7 @@ from PIL import Image
 
 from lowvit.data.batches import Reader, TrainingBatches
 from lowvit.data.labels import store
+from lowvit.data.labels.manifest import VERSION, Manifest
 from lowvit.data.order import Order
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources.folders import scan
@@ -33,15 +34,14 @@ def generate(root, count):
         for copy in range(1, count // CLASSES):
             os.link(folder / "0.bmp", f"{folder}/n{number:08}_{copy}.bmp")
     images = scan(root / "train")
-    fields = dict.fromkeys(field.name for field in dataclasses.fields(store.Manifest))
+    fields = dict.fromkeys(field.name for field in dataclasses.fields(Manifest))
     fields |= {"num_classes": CLASSES, "label_type": "marginal_smoothing_k5", "crops": CROPS, "upright": True}
-    fields |= {"teacher": "", "teacher_digest": "", "classes": [], "temperature": 1.0, "version": store.VERSION}
-    manifest = store.Manifest(**fields | {"images": len(images), "fingerprint": images.fingerprint()})
-    manifest, shards = store.start(root / "labels", manifest, images)
-    for shard in shards:
-        records = np.zeros((len(manifest.members(shard)), CROPS), manifest.codec.dtype)
+    fields |= {"teacher": "", "teacher_digest": "", "classes": [], "temperature": 1.0, "version": VERSION}
+    manifest = Manifest(**fields | {"images": len(images), "fingerprint": images.fingerprint()})
+    for shard in store.start(root / "labels", manifest, images):
+        records = np.zeros((len(shard.members), CROPS), manifest.codec.dtype)
         records["box"][..., 2:] = 65535
-        store.Shard(root / "labels", manifest, shard).write(records)
+        shard.write(records)
 
 
 def private_mib(process):

@@ -96,4 +96,4 @@ def train(tmp_path, data, model_file):
 @pytest.fixture
 def shallow_sret(monkeypatch):
     """SReT's depth is not one of its arguments."""
-    monkeypatch.setattr("lowvit.models.sret._DEPTHS", (1, 2, 1))
+    monkeypatch.setattr("lowvit.models.architectures.sret._DEPTHS", (1, 2, 1))

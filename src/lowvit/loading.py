@@ -22,12 +22,12 @@ from lowvit.export import packed
 from lowvit.export.c.model import CModel, is_c_export
 from lowvit.export.exported import ExportedModel
 from lowvit.export.onnx.model import OnnxModel
+from lowvit.models.architectures.transformers_models import is_transformers_model
 from lowvit.models.build import classifier_names, from_timm, rebuilt, replace_classifier, resize
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes
-from lowvit.models.libraries.hub import download
-from lowvit.models.libraries.huggingface import Changes, from_folder, holds_model
-from lowvit.models.libraries.transformers_models import is_transformers_model
+from lowvit.models.folders.hub import download
+from lowvit.models.folders.huggingface import Changes, from_folder, holds_model
 from lowvit.models.settings import OF_TRAINING, ModelSettings, check_known, settled
 from lowvit.options import options_from
 from lowvit.paths import BEST, FLOAT, LAST

@@ -23,7 +23,7 @@ from lowvit.cli.commands import demo
 from lowvit.cli.main import run
 from lowvit.data.decode import decode
 from lowvit.export.exporters import EXPORTERS
-from lowvit.models.libraries.huggingface import VISION_TOWERS
+from lowvit.models.folders.huggingface import VISION_TOWERS
 from lowvit.models.pixels import centre
 from lowvit.tasks.table import TASKS
 
@@ -120,7 +120,7 @@ def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_
     assert summary(run)["scores"]["last"]["cosine"] > 0.99
 
     save_family("segformer", tmp_path / "segformer")
-    monkeypatch.setattr("lowvit.models.libraries.transformers_models.task_name", lambda model: "pixels")
+    monkeypatch.setattr("lowvit.models.architectures.transformers_models.task_name", lambda model: "pixels")
     run = train("--wbits 8 --abits 8", model=tmp_path / "segformer")
     assert summary(run)["scores"]["last"]["same_pixels"] > 90 and "Same pixels" in capsys.readouterr().out
 

@@ -168,7 +168,9 @@ def test_unclear_and_damaged_tar_files_are_refused(tmp_path, png):
     path = write_tar(tmp_path / "0.tar", [("a.png", png), ("a.seg.png", png), ("a.txt", b"cat")])
     assert labels_of(path, image_column="png", label_column=("txt",)) == ["cat"]
     whole = path.read_bytes()
-    for content, message in (whole, "png, seg.png"), (whole[:900], "cut short"), (gzip.compress(whole), "gunzip"):
+    flipped = whole.replace(b"a.txt", b"b.txt")  # its header's checksum no longer fits
+    spoiled = (whole[:900], "end of data"), (flipped, "or damaged"), (gzip.compress(whole), "gunzip")
+    for content, message in (whole, "png, seg.png"), *spoiled:
         path.write_bytes(content)
         with pytest.raises(LowvitError, match=message):
             labels_of(path)

@@ -186,3 +186,11 @@ def test_a_wrong_graph_fails_its_check_and_replaces_nothing(tmp_path, monkeypatc
     with pytest.raises(LowvitError, match=message):
         lowvit.export_onnx(quantized(), tmp_path / "m.onnx")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
+
+
+def test_a_large_model_is_checked_on_one_image_and_for_mixing_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("lowvit.export.onnx.writing._LARGE_ATTENTION", 0)
+    lowvit.export_onnx(model := quantized(model=tiny(depth=1)), tmp_path / "sound.onnx")
+    model.norm.register_forward_hook(lambda module, args, output: output + output.mean(0))
+    with pytest.raises(LowvitError, match="images of a batch mix"):
+        lowvit.export_onnx(model, tmp_path / "mixing.onnx")

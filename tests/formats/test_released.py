@@ -15,8 +15,7 @@ from lowvit import LowvitError
 from lowvit.analysis.search import frontier
 from lowvit.analysis.search.record import read_record
 from lowvit.checkpoint.container import ModelFile, write_file
-from lowvit.data.batches import TrainingBatches
-from lowvit.training.run.digest import model_digest_version_1
+from lowvit.data.labels.migration import earlier_digest
 
 V1, V2, V3 = (Path(__file__).parent / f"version{number}" for number in (1, 2, 3))
 
@@ -42,20 +41,13 @@ def test_a_run_resumes_on_its_label_store_and_reports(tmp_path, monkeypatch):
     assert "Each kind quantized alone" in Path("run/report.html").read_text()
 
 
-def test_a_run_of_version_1_keeps_its_order_of_crops(tmp_path, monkeypatch):
-    real, used = TrainingBatches._stored_crops, []
-    monkeypatch.setattr(TrainingBatches, "_stored_crops", lambda *args: used.append(real(*args)) or used[-1])
-    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "moved"))
-    cli("train --config run/config.yaml --resume must")
-    assert [int(crops[0]) for crops in used] == [1, 0, 1, 0, 1, 0, 0, 1]
-
-
 def test_an_unfinished_store_of_version_1_is_finished_as_one(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "moved"))
     model = lowvit.load("run/float.safetensors")
-    assert model_digest_version_1(model) == "e1f8d672c5aca9afe8f997438593000923bca233772a7e4b2216a7382390ab1f"
+    digest = earlier_digest(model, Path("labels"))
+    assert digest == "e1f8d672c5aca9afe8f997438593000923bca233772a7e4b2216a7382390ab1f"
     manifest = json.loads(Path("labels/store.json").read_text())
-    Path("labels/store.json").write_text(json.dumps(manifest | {"teacher_digest": model_digest_version_1(model)}))
+    Path("labels/store.json").write_text(json.dumps(manifest | {"teacher_digest": digest}))
     Path("labels/shard-000.npy").unlink()
     cli("label --teacher run/float.safetensors --data images --crops 2 --out labels")
     made, expected = np.load("labels/shard-000.npy"), np.load(V1 / "labels/shard-000.npy")

@@ -18,7 +18,7 @@ import lowvit
 from lowvit import LowvitError
 from lowvit.checkpoint.container import ModelFile, write_file
 from lowvit.models.card import Normalize, Preprocessing
-from lowvit.models.libraries import hub
+from lowvit.models.folders import hub
 from lowvit.models.pixels import centre
 
 

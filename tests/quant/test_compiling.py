@@ -16,7 +16,7 @@ import lowvit
 from lowvit import LowvitError, torch_private
 from lowvit.compiling import blocks as compiling
 from lowvit.compiling import quick_gelu
-from lowvit.compiling.check import Checked, Verdicts, differences
+from lowvit.compiling.check import Checked, CheckResults, differences
 from lowvit.ops.cpu import products as integer_products
 from lowvit.quant.blocks import blocks_of
 from lowvit.quant.mixing import Mixer, Mixing
@@ -125,7 +125,7 @@ def test_a_block_that_differs_only_in_its_shift_is_checked_too():
     blocks = list(tiny(depth=3).blocks)
     for block, shift in zip(blocks, (0, 3, 0), strict=True):
         block.shift_size = shift
-    first, second, third = (Checked("block", block, block, Verdicts()).kind for block in blocks)
+    first, second, third = (Checked("block", block, block, CheckResults()).kind for block in blocks)
     assert first == third != second
 
 

@@ -1,5 +1,6 @@
 """The library's own tests in C, the fuzzer, and its build by CMake."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 from c_exports import SANITIZED, build, export_c, start, with_preprocessing
 from helpers import coded, quantized, tiny
 from networks import every_operator
+
+from lowvit.runtime.building import LIBRARY
 
 HERE = Path(__file__).parent
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-I.", "-pthread"]
@@ -64,3 +67,10 @@ def test_a_cmake_project_adds_the_folder(tmp_path):
         done = start(tmp_path, "cmake", *words)
         assert done.returncode == 0 and not done.stderr, done.stderr
     assert start(tmp_path, "build/app", "second/weights.bin").stdout == "passed\n"
+
+
+def test_headers_include_only_from_the_folders_below():
+    layers = ["simd", "common", "operators", "kernels"]
+    for place, layer in enumerate(layers):
+        for path in (LIBRARY / layer).iterdir():
+            assert set(re.findall(r'#include "\.\./(\w+)/', path.read_text())) <= set(layers[:place]), path

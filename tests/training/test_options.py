@@ -186,7 +186,9 @@ def test_calibration_follows_its_options(train, model_file, spy):
 
 def test_exact_gradients_reach_the_compiler_and_need_it(train, monkeypatch):
     asked = []
-    monkeypatch.setattr("lowvit.training.train.compile", lambda model, exact_gradients: asked.append(exact_gradients))
+    monkeypatch.setattr(
+        "lowvit.training.assembling.compile", lambda model, exact_gradients: asked.append(exact_gradients)
+    )
     train(QUICK, "--compile")
     train(QUICK, "--compile --exact-gradients", out="exact")
     assert asked == [False, True]
@@ -199,10 +201,11 @@ def chosen(run):
 
 
 def test_a_long_run_that_copies_float_goes_no_further_than_a_short_one(train, monkeypatch):
+    monkeypatch.setattr("lowvit.stepping.rates.code_rate", lambda *_: 0)  # which would hide the plain rate
     usual = chosen(train("--wbits 2 --abits 2 --calib ranges", out="usual"))
     monkeypatch.setattr("lowvit.stepping.rates._LONG_RUN", 3)  # of its six steps
     long = chosen(train("--wbits 2 --abits 2 --calib ranges", out="long"))
-    assert long["step_lr"] == pytest.approx(usual["step_lr"] / 2, rel=0.05) and long["lr"] <= usual["lr"]
+    assert [long["step_lr"], long["lr"]] == pytest.approx([usual["step_lr"] / 2, usual["lr"] / 2], rel=0.05)
 
 
 def test_with_a_float_rate_each_tensor_moves_in_its_own_units(watch):

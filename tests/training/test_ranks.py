@@ -17,12 +17,8 @@ def free_port():
 
 
 # Ranks that are forked after these imports start many seconds sooner.
-FORKING = [
-    "-c",
-    "import lowvit.cli.commands.train, torch.distributed.run as r; r.main()",
-    "--run-path",
-    "--start-method=fork",
-]
+_TORCHRUN = "import lowvit.cli.commands.train, torch.distributed.run as r; r.main()"
+FORKING = ["-c", _TORCHRUN, "--run-path", "--start-method=fork"]
 
 
 def _torchrun(*arguments, launcher=FORKING):

@@ -15,7 +15,6 @@ from timm.loss import BinaryCrossEntropy, LabelSmoothingCrossEntropy
 
 import lowvit
 from lowvit import LowvitError
-from lowvit.checkpoint.container import ModelFile
 from lowvit.compat.flags import MODELS
 from lowvit.data.augmenting import Augmenter, AugmentOptions
 from lowvit.data.batches import Reader, TrainingBatches
@@ -27,7 +26,7 @@ from lowvit.models.card import Preprocessing
 from lowvit.quant.convert import plan_of
 from lowvit.stepping.objective import Objective
 from lowvit.tasks.classes import Classes, IndependentLabels, average_precision
-from lowvit.training.run.state import RunState
+from lowvit.training.run.state import read_state
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 PAPERS_MODELS = {
@@ -77,7 +76,7 @@ def test_a_recipe_leaves_lowvit_nothing_to_choose(train, labels, monkeypatch):
     monkeypatch.setattr("lowvit.calibration.pipeline.has_outlier_tokens", lambda *_: True)
     monkeypatch.setattr("lowvit.calibration.pipeline.is_wide", lambda *_: True)
     run = train("--config", RECIPES / "deit-t-w4a4.yaml", "--labels", labels)
-    assert RunState.of(ModelFile.read(run / "last.safetensors")).chosen == {"val_interval": 1}
+    assert read_state(run).chosen == {"val_interval": 1}
     model = lowvit.load(run)
     assert (model.card.preprocessing.crop_pct, model.card.preprocessing.interpolation) == (0.875, "bilinear")
     for name, layer in plan_of(model).items():

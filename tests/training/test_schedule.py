@@ -60,9 +60,9 @@ def test_plateau_follows_the_scores_through_a_resume():
     assert second.rate(30) == pytest.approx(0.1)
 
 
-def test_an_option_of_another_schedule_is_an_error():
+def test_an_option_of_another_schedule_is_an_error(train):
     with pytest.raises(LowvitError, match="--patience-epochs is for --sched plateau"):
-        ScheduleOptions(patience_epochs=2)
+        train("--patience-epochs 2")
 
 
 @pytest.mark.parametrize("architecture", ["deit_tiny_distilled_patch16_224", "swin_tiny_patch4_window7_224"])

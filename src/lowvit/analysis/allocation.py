@@ -30,9 +30,9 @@ class _Product:
 
 
 class Allocator:
-    def __init__(self, model: nn.Module, harm: dict[str, float], sizes: Sizes) -> None:
-        """``harm`` is the KL divergence that each quantizer causes alone, at its present width."""
-        self.model, self.harm, self.sizes = model, harm, sizes
+    def __init__(self, model: nn.Module, sensitivity: dict[str, float], sizes: Sizes) -> None:
+        """``sensitivity`` is the KL divergence that each quantizer causes alone, at its present width."""
+        self.model, self.sensitivity, self.sizes = model, sensitivity, sizes
         self.present = {name: quantizer.bits().mean().item() for name, (_, quantizer) in operands(model).items()}
         self.present |= {name + _WEIGHT: mean_bits([layer]) for name, (layer, _) in quantized_weights(model).items()}
         self.products = []
@@ -51,10 +51,10 @@ class Allocator:
         return self.sizes.of_file({name.removesuffix(_WEIGHT): bits for name, bits in widths.items()})
 
     def _harm_at(self, name: str, bits: float) -> float:
-        return self.harm[name] * STEP_PER_BIT ** (2 * (bits - self.present[name]))  # it follows the squared step
+        return self.sensitivity[name] * STEP_PER_BIT ** (2 * (bits - self.present[name]))  # it follows the squared step
 
     def for_bitops(self, budget: float) -> Widths:
-        """From the narrowest widths, keep adding the bit that removes most harm for its cost."""
+        """From the narrowest widths, keep adding the bit that removes most divergence for its cost."""
         widths: Widths = dict.fromkeys(self.present, MIN_LEARNED_BITS)
         owner = {name: product for product in self.products for name in product.operands}
         if (spare := budget - self.bitops(widths)) < 0:

@@ -29,7 +29,7 @@ FILE, VERSION = "analysis.json", 1
 _MACS = 3e13  # that the default sample may cost: some minutes on two cores
 
 
-class _Harm(TypedDict):
+class _Sensitivity(TypedDict):
     view: str
     name: str
     head: Annotated[int, Meta(ge=0, le=4096)] | None
@@ -40,7 +40,7 @@ class Analysis(TypedDict):
     """The part of the file that the report reads."""
 
     images: int
-    sensitivity: list[_Harm]
+    sensitivity: list[_Sensitivity]
 
 
 def read_analysis(run: Path) -> Analysis | None:

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-from lowvit.checkpoint.container import ModelFile
 from lowvit.data.batches import Reader
 from lowvit.data.sources.options import DataOptions
 from lowvit.data.splits.opening import open_splits
@@ -17,10 +16,9 @@ from lowvit.errors import LowvitError
 from lowvit.loading import float_model_of
 from lowvit.models.card import card_of
 from lowvit.options import options_from
-from lowvit.paths import LAST
 from lowvit.predicting.answers import answers
 from lowvit.tasks.table import task_of
-from lowvit.training.run.state import RunState
+from lowvit.training.run.state import read_state
 
 _ROW = 1280  # pixels, which the pictures of a row share
 _SIDE = 480
@@ -38,7 +36,7 @@ def _as_uri(image: Image.Image) -> str:
 
 def _photos(folder: Path, count: int, side: int) -> list[Image.Image]:
     """Only from the data that the run was made with, whatever else lies there now."""
-    state = RunState.of(ModelFile.read(folder / LAST))
+    state = read_state(folder)
     given = {field.name: state.options[field.name] for field in fields(DataOptions) if field.name in state.options}
     (data,) = options_from("report", given | {"download": False}, DataOptions)
     training, validation = open_splits(data)

@@ -14,10 +14,11 @@ from lowvit.models.card import card_of
 from lowvit.models.settings import ModelSettings
 from lowvit.quant.convert import Plan, plan_of
 from lowvit.quant.mixing import mixers
-from lowvit.quant.options import SIDE_OPTIONS, QuantOptions
+from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import Spec
+from lowvit.training.idle_options import changed, refused_options
 
-_LAYOUT = (*SIDE_OPTIONS["w"], *SIDE_OPTIONS["a"])
+_LAYOUT = "wbits abits bits target weight_steps attention_steps input_steps offsets softmax act_unsigned".split()
 
 
 def _layout(plan: Plan, is_placed: bool) -> dict[str, Any]:
@@ -29,8 +30,7 @@ def _layout(plan: Plan, is_placed: bool) -> dict[str, Any]:
 
 def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.Module) -> dict[str, Any]:
     """Those of a run's ``stored`` options that shape and calibrate its quantizers, where they are not the default."""
-    given = {name: stored[name] for name in ("wbits", "abits", *_LAYOUT)}
-    given |= {name: stored.get(name) for name in ("target", "bits")}  # which earlier versions lack
+    given = {name: stored[name] for name in _LAYOUT}
     roles = {plan.role for plan in plan_of(model).values() if any(spec.by_token for spec in plan.specs.values())}
     if roles:  # auto might choose otherwise at other widths
         given["input_steps"] = "all" if "qkv" in roles else "token"
@@ -43,9 +43,9 @@ def quantizer_options(stored: dict[str, Any], model: nn.Module, float_model: nn.
             f"This run kept the quantizers of {stored['model']}, so its own options would not make them again. "
             "Analyze the run that calibrated them, or leave --write-config out."
         )
-    for name in quant.without_effect():
+    for name in given.keys() & refused_options(changed(quant)):
         del given[name]
     others = vars(ModelSettings()) | vars(CalibrationOptions())
-    given |= {name: stored[name] for name in others if name in stored}
+    given |= {name: stored[name] for name in others}
     defaults = vars(QuantOptions()) | others
     return {name: value for name, value in given.items() if value not in (defaults.get(name), [])}

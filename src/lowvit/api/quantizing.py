@@ -14,12 +14,13 @@ from lowvit.calibration.pipeline import FEWEST_TO_CHOOSE, CalibrationOptions, Ef
 from lowvit.console import log
 from lowvit.errors import LowvitError, some, suggestion
 from lowvit.models.card import remember_input_size
-from lowvit.models.libraries.adapters import merged
+from lowvit.models.folders.adapters import merged
 from lowvit.quant.finite import check_finite
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.running import evaluating, outputs
 from lowvit.quant.targets import Target
 from lowvit.tasks.table import task_for
+from lowvit.training.idle_options import changed, refused_options
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -123,8 +124,9 @@ def quantize(
     others = {key: options[key] for key in options.keys() & known[0]}
     quant = QuantOptions(wbits, abits, FIRST_BITS if chooses else bits, **others)
     effort = CalibrationOptions(**{key: options[key] for key in options.keys() & known[1]})
-    for message in quant.without_effect().values():
-        log.warning("%s", message)
+    refused = refused_options(given := changed(quant))
+    for name in filter(refused.__contains__, given):
+        log.warning("%s", refused[name])
     _check_convertible(model := merged(model))
     images, device = _gather(model, calibration, quant, effort, chooses), next(model.parameters()).device
     if device.type == "mps":

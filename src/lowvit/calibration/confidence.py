@@ -30,14 +30,16 @@ def restore_confidence(model: nn.Module, reference: nn.Module, views: Iterable[T
     for chunk in views:
         ours.append(outputs(model, chunk.clone())[LOGITS])
         theirs.append(outputs(reference, chunk.clone())[LOGITS])
-    found, wanted = torch.cat(ours), {LOGITS: torch.cat(theirs)}
-    gain = min([1.0, *_GAINS.tolist()], key=lambda gain: task.divergence({LOGITS: found * gain}, wanted).mean().item())
+    actual, expected = torch.cat(ours), {LOGITS: torch.cat(theirs)}
+    gain = min(
+        [1.0, *_GAINS.tolist()], key=lambda gain: task.divergence({LOGITS: actual * gain}, expected).mean().item()
+    )
     heads = [
         layer
         for layer in quantized_layers(model).values()
-        if isinstance(layer, Weighted) and layer.plan.role == "classifier" and len(layer.weight) == found.shape[1]
+        if isinstance(layer, Weighted) and layer.plan.role == "classifier" and len(layer.weight) == actual.shape[1]
     ]
     _multiply(heads, gain)
     # Something other than a mean of the heads may come after them.
-    if not outputs(model, chunk.clone())[LOGITS].allclose(gain * ours[-1], atol=1e-2 * found.std().item()):
+    if not outputs(model, chunk.clone())[LOGITS].allclose(gain * ours[-1], atol=1e-2 * actual.std().item()):
         _multiply(heads, 1 / gain)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lowvit.calibration.importance import Importance
 from lowvit.calibration.ranges import RangeFit, fit_weight
 from lowvit.calibration.refitting import WeightFit
-from lowvit.calibration.replay import Reached, Replay
+from lowvit.calibration.replay import Replay, StopForward
 from lowvit.calibration.rounding.curvature import has_plain_windows, is_patch_embedding
 from lowvit.calibration.store import BlockStore
 from lowvit.console import log, track
@@ -60,7 +60,7 @@ def _fit_activations(
                 fits[quantizer].fit()
                 quantizer.enabled = True
         if module is until or len(seen) == len(watched):
-            raise Reached
+            raise StopForward
 
     with hooked({*watched, *([until] if until else [])}, before=reach):
         for index in range(chunks if watched else 0):
@@ -83,7 +83,7 @@ def fit_ranges(model: nn.Module, chunks: list[Tensor], task: Task) -> None:
     def run(index: int) -> None:
         try:
             outputs(model, next(progress).clone())
-        except Reached:
+        except StopForward:
             return
 
     _fit_activations(model, run, len(chunks), importance)
@@ -118,7 +118,7 @@ class _Refitter:
         def keep(module: nn.Module, args: tuple) -> None:
             seen.setdefault(module, args[0].clone())
             if len(seen) == len(names):
-                raise Reached
+                raise StopForward
 
         with hooked(map(replay.model.get_submodule, names), before=keep):
             replay.run(index)
@@ -134,7 +134,7 @@ class _Refitter:
         def keep_output(module: nn.Module, args: tuple, output: Tensor) -> None:
             seen.setdefault(module, output.clone())
             if not finish:
-                raise Reached
+                raise StopForward
 
         module = self.reference.get_submodule
         with hooked(map(module, norms), before=keep_input), hooked([module(layer)], after=keep_output):

@@ -20,7 +20,7 @@ from lowvit.calibration.store import BlockStore
 from lowvit.calibration.transforms.folding import Trials
 from lowvit.calibration.transforms.head_rotation import rotate_attentions
 from lowvit.calibration.transforms.mixers import (
-    Chosen,
+    MixerParameters,
     choose_mixers,
     edge_layers,
     is_wide,
@@ -140,7 +140,7 @@ class Transformed:
     structure: Structure
     task: Task
     quant: QuantOptions  # with the input steps chosen
-    mixers: dict[str, Chosen]
+    mixers: dict[str, MixerParameters]
     centres_values: bool
 
     def convert(self, model: nn.Module) -> None:

@@ -18,7 +18,7 @@ from lowvit.quant.layers import LayerPlan, is_pointwise, quantized_layers
 from lowvit.quant.mixing import Mixing
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import MAX_BITS, Spec
-from lowvit.quant.targets import RIGHT_OPERANDS, exceeds_int8, misfits
+from lowvit.quant.targets import RIGHT_OPERANDS, exceeds_int8, unsupported
 
 
 def _matches(operand: str, pattern: str) -> bool:
@@ -180,7 +180,7 @@ def plan_for(
         )
     if tells_idle and (idle := sorted(planner.idle - planner.unused)):
         log.warning("--override has no effect on %s: w is for weights, and a for activations.", some(map(repr, idle)))
-    if options.target and (reasons := misfits(plan, options.target)):
+    if options.target and (reasons := unsupported(plan, options.target)):
         raise LowvitError(f"--target {options.target} cannot hold {reasons}. Change that option, or drop --target.")
     return plan
 

@@ -86,7 +86,7 @@ def _search(
     low, high = values[0].clamp_max(0), values[-1].clamp_min(0)
     if not with_offset:
         whole = torch.maximum(high / hi, low / lo if lo else low * 0)
-        return best(whole * 10 ** span(0, -2.5 * clips, 200), low * 0)
+        return best(whole * 10 ** span(0, -2.5, 200 if clips else 1), low * 0)
     bottom, top = (low * 10 ** span(0, -2, 16))[:, None], high * 10 ** span(0, -2, 24)
     steps = (top - bottom) / (hi - lo)
     step, offset = best(steps, bottom - lo * steps)

@@ -86,18 +86,18 @@ class WeightFit:
             waiting.clear()
 
     @torch.no_grad()
-    def add(self, x: Tensor, wanted: Tensor | None, importance: Tensor | None, images: int) -> None:
-        """The layer should give ``wanted`` from ``x``, or else its own float output."""
+    def add(self, x: Tensor, expected: Tensor | None, importance: Tensor | None, images: int) -> None:
+        """The layer should give ``expected`` from ``x``, or else its own float output."""
         layer, x = self.layer, self.layer.mixed(x)
         weight, seen = layer.weight.flatten(1), layer.quantized("input", x)
         if isinstance(layer, QConv2d):
-            wanted = layer._conv_forward(x, layer.weight, layer.bias) if wanted is None else wanted
-            seen, wanted = some_windows(layer, seen, wanted, self._added)
+            expected = layer._conv_forward(x, layer.weight, layer.bias) if expected is None else expected
+            seen, expected = some_windows(layer, seen, expected, self._added)
         seen = seen.flatten(0, -2)
-        if wanted is None:
+        if expected is None:
             error = F.linear(x.flatten(0, -2) - seen, weight)
         else:
-            error = wanted.flatten(0, -2) - F.linear(seen, weight, layer.bias)
+            error = expected.flatten(0, -2) - F.linear(seen, weight, layer.bias)
         each, importance = len(seen) / images, seen.new_ones(len(seen)) if importance is None else importance
         shares = importance.flatten() / (each * self._images)
         cut = max(int((self._images * 3 / 4 - self._added) * each), 0)

@@ -14,7 +14,7 @@ from lowvit.quant.running import outputs
 from lowvit.torch_private import tree_map_only
 
 
-class Reached(Exception):
+class StopForward(Exception):
     """Ends a forward pass that has produced what was wanted."""
 
 
@@ -69,30 +69,30 @@ class Replay:
                 del vars(module)["forward"]
                 vars(module).update({"forward": forward} if forward else {})
 
-    def _capture(self, index: int, wanted: int) -> tuple[tuple, dict]:
-        """The arguments of the part at the place ``wanted``."""
-        if not self.parts[wanted].name:  # the whole model
+    def _capture(self, index: int, expected: int) -> tuple[tuple, dict]:
+        """The arguments of the part at the place ``expected``."""
+        if not self.parts[expected].name:  # the whole model
             return (self.chunks[index],), {}
-        chunk, results, found = self.chunks[index], self._results[index], list[tuple[tuple, dict]]()
+        chunk, results, actual = self.chunks[index], self._results[index], list[tuple[tuple, dict]]()
 
         def filled(tensor: Tensor) -> Tensor:
             return torch.zeros_like(tensor, device=chunk.device) if tensor.is_meta else tensor.clone()
 
         def answer(place: int, forward: Callable, args: tuple, kwargs: dict) -> Any:
-            if place == wanted:
-                raise Reached
+            if place == expected:
+                raise StopForward
             if self.parts[place].needed_until is None:
                 return forward(*args, **kwargs)
             return tree_map_only(Tensor, filled, results[place])
 
         # The arguments are taken before the part's own hooks change them, since those run again with the part.
-        watching = self.model.get_submodule(self.parts[wanted].name).register_forward_pre_hook(
-            lambda part, args, kwargs: found.append((args, kwargs)), prepend=True, with_kwargs=True
+        watching = self.model.get_submodule(self.parts[expected].name).register_forward_pre_hook(
+            lambda part, args, kwargs: actual.append((args, kwargs)), prepend=True, with_kwargs=True
         )
-        with watching, self._answering(wanted, answer), suppress(Reached):
+        with watching, self._answering(expected, answer), suppress(StopForward):
             outputs(self.model, chunk.clone())
-        results |= {place: _still_needed(output, self.parts[place], wanted) for place, output in results.items()}
-        return found[-1]
+        results |= {place: _still_needed(output, self.parts[place], expected) for place, output in results.items()}
+        return actual[-1]
 
     def next_part(self) -> None:
         """Finish the current part, and take the inputs of the next."""
@@ -103,9 +103,9 @@ class Replay:
         self.place += 1
 
     def run(self, index: int) -> Any:
-        """The current part's output for one chunk, or None if a hook raises ``Reached``."""
+        """The current part's output for one chunk, or None if a hook raises ``StopForward``."""
         args, kwargs = _copied(self._inputs[index])
-        with suppress(Reached):
+        with suppress(StopForward):
             if not self.parts[self.place].name:
                 return outputs(self.model, *args)
             return self.module(*args, **kwargs)

@@ -53,11 +53,11 @@ class _Objective(nn.Module):
     def errors(self, images: Tensor) -> Tensor:
         """For each image: the outputs' error, the last block's, and the mean of all blocks'."""
         with torch.no_grad():
-            wanted, theirs = _run(self.frozen[0], self.blocks, images)
-        found, ours = _run(self.student, self.blocks, images)
+            expected, theirs = _run(self.frozen[0], self.blocks, images)
+        actual, ours = _run(self.student, self.blocks, images)
         each = [(a - b).square().reshape(len(images), -1).mean(1) for a, b in zip(ours, theirs, strict=True)]
         mean = [torch.stack(each).mean(0)] if each else []
-        return torch.stack([self.task.steady_error(found, wanted), *each[-1:], *mean], 1)
+        return torch.stack([self.task.steady_error(actual, expected), *each[-1:], *mean], 1)
 
     def forward(self, images: Tensor) -> tuple[Tensor]:
         with torch.autocast("cpu", enabled=images.is_cpu and HAS_BF16):

@@ -2,8 +2,7 @@
 
 import json
 import mmap
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -13,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import files, seals
+from lowvit.checkpoint.migration import migrated
 from lowvit.errors import LowvitError, some
 from lowvit.models.build import build, load_weights, trial_run
-from lowvit.models.card import Card, Seen, with_card
+from lowvit.models.card import Card, with_card
 from lowvit.models.limits import check_size
-from lowvit.paths import BEST, LAST
 from lowvit.quant.basis.float_basis import keep_float_basis
 from lowvit.quant.basis.rotations import Rotations, rotations_of
 from lowvit.quant.convert import Plan, apply_plan, plan_of, plan_to_json
@@ -86,15 +85,6 @@ def write_checkpoint(path: Path, model: nn.Module, card: Card | None, state: dic
         write_file(scratch, header, tensors)
 
 
-def _with_seen(card: Card, path: Path) -> Card:
-    """Before version 3, only a run's last checkpoint knew its training images."""
-    with suppress(OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError):  # the model is sound without
-        with safetensors.safe_open(path.with_name(LAST), "pt") as last:
-            state = dict(json.loads(last.metadata()[HEADER_KEY])["state"]["items"])
-        return replace(card, seen=Seen((str(state["fingerprint"]),)))
-    return card
-
-
 def _other_transformers(card: Card | None) -> str | None:
     """The version that a model was made with, if it is not this one. transformers rewrites its modules now and then."""
     config = card.args.get("config") if card else None
@@ -143,13 +133,11 @@ class ModelFile:
         if (files.check_version(path, header.get("version"), VERSION) > 1 or has_checksum) and not is_verified:
             raise _damaged(path)
         files.typed(path, header, _Header)
-        return cls(path, header, tensors)
+        return cls(path, migrated(header, path), tensors)
 
     def skeleton(self, into: nn.Module | None) -> nn.Module:
         """The converted model, before its weights are loaded."""
         card = self.header["card"] and Card.from_json(self.header["card"], self.path)
-        if card and self.header["version"] < 3 and self.path.name in (BEST, LAST):
-            card = _with_seen(card, self.path)
         plan = files.typed(self.path, self.header["layers"], Plan)
         if into is None and not card:
             raise LowvitError(f"{self.path} names no architecture. Open it with lowvit.load(path, into=float_model).")
@@ -160,8 +148,8 @@ class ModelFile:
         if into is None:
             check_size(lambda: build(card), card.args, values, self.path)
         model = build(card) if into is None else with_card(into, card) if card else into
-        edits = files.typed(self.path, self.header.get("edits", {}), Edits)
-        rotations = files.typed(self.path, self.header.get("rotations", {}), Rotations)
+        edits = files.typed(self.path, self.header.get("edits"), Edits)
+        rotations = files.typed(self.path, self.header.get("rotations"), Rotations)
         try:
             apply_edits(model, edits)
             if plan_of(model) != plan:

@@ -10,10 +10,10 @@ from lowvit.checkpoint.foreign import Checkpoint, choose_copy
 from lowvit.checkpoint.vvtq import QUANTIZER_FIELDS, to_timm_keys
 from lowvit.console import log
 from lowvit.errors import some
+from lowvit.models.architectures.transformers_models import is_transformers_model
 from lowvit.models.build import build, classifier_names, describe, load_weights, replace_classifier, resize
 from lowvit.models.card import card_of, for_channels, with_card
 from lowvit.models.classes import numbered
-from lowvit.models.libraries.transformers_models import is_transformers_model
 from lowvit.models.settings import named
 
 _Weights = dict[str, Tensor]

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from lowvit.calibration.planning import make_plan
 from lowvit.checkpoint.foreign import Choice, read_checkpoint
 from lowvit.errors import LowvitError
+from lowvit.models.architectures.hf_vit import join_qkv
 from lowvit.models.build import from_timm, load_weights, replace_classifier
 from lowvit.models.card import card_of, with_card
 from lowvit.models.classes import name_classes, numbered
-from lowvit.models.libraries.hf_vit import join_qkv
 from lowvit.models.settings import OF_TRAINING
 from lowvit.quant.convert import apply_plan
 from lowvit.quant.layers import LayerPlan, Quantized

@@ -88,17 +88,12 @@ def _flat(path: str, key: str, value: Any) -> str | list[str]:
 
 def _idle_in_timm_file(content: dict[str, Any], has_teacher: bool) -> list[str]:
     """timm writes every option, also those that the others leave nothing to do."""
-    from lowvit.stepping.schedule import unused_options
+    from lowvit.training.idle_options import refused_options  # which imports torch
 
-    def is_set(key: str) -> bool:
-        return content.get(key) not in (None, "", "null", "0", "0.0")
-
-    idle = unused_options(str(content.get("sched", "cosine")))
-    idle += ["color_jitter"] * (is_set("aa") and "3a" not in content["aa"])
-    idle += ["smoothing"] * (has_teacher and not is_set("task_loss_weight"))
-    idle += ["warmup_lr"] * (not is_set("warmup_epochs"))
-    idle += ["model_ema_decay"] * (str(content.get("model_ema")).lower() != "true")
-    return [key for key in idle if key in content]
+    texts = {key: value for key, value in content.items() if isinstance(value, str)}
+    given = {key: text for key, text in texts.items() if text.lower() not in ("", "null", "0", "0.0", "false")}
+    refused = refused_options(given | dict.fromkeys(["teacher"] * has_teacher))
+    return [key for key in content if key in refused and content[key] not in ("", "null")]
 
 
 def _check_keys(path: str, content: dict[str, Any], known: list[str], command: str, has_teacher: bool) -> None:

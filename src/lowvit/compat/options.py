@@ -8,16 +8,14 @@ from typing import Any
 import timm
 
 from lowvit import files
-from lowvit.checkpoint.container import ModelFile
 from lowvit.compat.flags import MODELS
 from lowvit.console import log
 from lowvit.errors import LowvitError, flag
 from lowvit.loading import load
 from lowvit.models.card import card_of
 from lowvit.paths import LAST
-from lowvit.quant.options import SIDE_OPTIONS
-from lowvit.stepping.schedule import unused_options
-from lowvit.training.run.state import RunState
+from lowvit.training.idle_options import refused_options
+from lowvit.training.run.state import read_state
 from lowvit.training.source_model import nominal_widths
 
 _ON_BY_DEFAULT = ("rotate", "pretrained", "sched_on_updates")
@@ -71,19 +69,18 @@ def _quantizers(args: argparse.Namespace) -> dict[str, Any]:
         "calib": "ranges",
         "rotate": False,
     }
-    unused = [name for side, bits in zip("wa", _widths(args), strict=True) if not bits for name in SIDE_OPTIONS[side]]
-    return {name: value for name, value in options.items() if name not in unused}
+    widths = {f"{side}bits": bits for side, bits in zip("wa", _widths(args), strict=True) if bits}
+    refused = refused_options(widths | {"learn_widths": True})  # the job says if --mixpre is missing
+    return {name: value for name, value in options.items() if name not in refused}
 
 
 def _schedule(args: argparse.Namespace) -> dict[str, Any]:
     sched = "cosine" if args.cos else args.sched
     same = "epochs warmup_epochs min_lr cooldown_epochs decay_epochs decay_rate patience_epochs lr_noise"
     options = {name: getattr(args, name) for name in same.split()} | {"decay_milestones": args.schedule}
-    if args.warmup_epochs:
-        options["warmup_lr"] = args.warmup_lr
-    if args.lr_noise:
-        options |= {"lr_noise_pct": args.lr_noise_pct, "lr_noise_std": args.lr_noise_std}
-    kept = {name: value for name, value in options.items() if name not in unused_options(sched)}
+    options |= {name: getattr(args, name) for name in ("warmup_lr", "lr_noise_pct", "lr_noise_std")}
+    refused = refused_options({"sched": sched} | {name: value for name, value in options.items() if value})
+    kept = {name: value for name, value in options.items() if name not in refused}
     return {"sched": sched, "sched_on_updates": False, **kept}
 
 
@@ -120,7 +117,7 @@ def _start(args: argparse.Namespace) -> dict[str, Any]:
     } | settings_of(args, args.finetune)
     if args.resume:
         if (run_folder / LAST).exists():  # it keeps the settings that it began with
-            stored = RunState.of(ModelFile.read(run_folder / LAST)).options
+            stored = read_state(run_folder).options
             start |= {name: stored.get(name) or None for name in settings_of(args, args.finetune)}
         start |= {"resume": "must", "out": run_folder}
     return start | (_quantizers(args) if any(_widths(args)) else {})

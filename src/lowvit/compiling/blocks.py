@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lowvit import torch_private
-from lowvit.compiling.check import Checked, Verdicts
+from lowvit.compiling.check import Checked, CheckResults
 from lowvit.compiling.quick_gelu import quick_gelu
-from lowvit.compiling.sharing import Alike, Change, changes_for
+from lowvit.compiling.sharing import Change, SharedGraph, changes_for
 from lowvit.console import log
 from lowvit.devices import keep_freed_memory
 from lowvit.quant.blocks import blocks_of
@@ -74,10 +74,10 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         return torch_private.inductor(graph, inputs)
 
 
-def _guarded(name: str, block: nn.Module, verdicts: Verdicts, changes: list[Change], compiled: Callable) -> Callable:
+def _guarded(name: str, block: nn.Module, results: CheckResults, changes: list[Change], compiled: Callable) -> Callable:
     if changes:
-        return Alike(block, changes, partial(_guarded, name, block, verdicts, [], compiled))
-    checked = Checked(name, block, compiled, verdicts)
+        return SharedGraph(block, changes, partial(_guarded, name, block, results, [], compiled))
+    checked = Checked(name, block, compiled, results)
     has_batch_norm = any(isinstance(module, torch_private.BatchNorm) for module in block.modules())
     return checked if has_batch_norm else _Padded(block, checked)
 
@@ -113,7 +113,7 @@ def compile(model: nn.Module, *, exact_gradients: bool = False) -> nn.Module:
     for block in blocks.values():
         for layer in quantized_layers(block).values():
             layer.rounds_gradients = not exact_gradients
-    _compile_blocks(blocks, device, Verdicts())
+    _compile_blocks(blocks, device, CheckResults())
     return model
 
 
@@ -122,12 +122,12 @@ def compile_teacher(teacher: nn.Module, student: nn.Module) -> None:
     modules, theirs = dict(teacher.requires_grad_(False).named_modules()), blocks_of(student)
     same = {name: modules[name] for name, block in theirs.items() if type(modules.get(name)) is type(block)}
     if blocks := blocks_of(teacher) or same:
-        _compile_blocks(blocks, next(teacher.parameters()).device, Verdicts(without_gradients=True))
+        _compile_blocks(blocks, next(teacher.parameters()).device, CheckResults(without_gradients=True))
 
 
-def _compile_blocks(blocks: dict[str, nn.Module], device: torch.device, verdicts: Verdicts) -> None:
+def _compile_blocks(blocks: dict[str, nn.Module], device: torch.device, results: CheckResults) -> None:
     torch_private.allow_graphs(64)
     _unify_drop_paths(list(blocks.values()), device)
     for (name, block), changes in zip(blocks.items(), changes_for(list(blocks.values())), strict=True):
         block.compile(backend=_inductor, fullgraph=True, dynamic=False)
-        torch_private.wrap_compiled(block, partial(_guarded, name, block, verdicts, changes))
+        torch_private.wrap_compiled(block, partial(_guarded, name, block, results, changes))

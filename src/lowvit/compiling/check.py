@@ -51,10 +51,10 @@ def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable
     nudge, share = _HALF if is_half else _ROUNDED if rounds and x.is_cpu else _FLOAT32
     suspects: list[str] = []
     for seed in range(_ATTEMPTS):
-        found, expected = (_results(call, block, x, nudge, seed) for call in (compiled, eager))
+        actual, expected = (_results(call, block, x, nudge, seed) for call in (compiled, eager))
         sizes = {name: tensor.norm() for name, tensor in expected.items()}
         least = 0.01 * torch.stack(list(sizes.values())).median()  # some gradients are zero but for rounding
-        excess = {name: (found[name] - expected[name]).norm() - share * (sizes[name] + least) for name in sizes}
+        excess = {name: (actual[name] - expected[name]).norm() - share * (sizes[name] + least) for name in sizes}
         if suspects := [
             name for name in suspects or sizes if (sizes[name] + least).isfinite() and not excess[name] <= 0
         ]:
@@ -67,7 +67,7 @@ def differences(block: nn.Module, x: Tensor, compiled: Callable, eager: Callable
 
 
 @dataclass
-class Verdicts:
+class CheckResults:
     """Shared by the blocks of a model, so that one is checked for all that run the same graph."""
 
     passed: set[tuple] = field(default_factory=set)  # graphs
@@ -78,21 +78,21 @@ class Verdicts:
 class Checked:
     """Calls a compiled block."""
 
-    def __init__(self, name: str, block: nn.Module, compiled: Callable[..., Any], verdicts: Verdicts) -> None:
-        self.name, self.block, self.compiled, self.verdicts = name, block, compiled, verdicts
+    def __init__(self, name: str, block: nn.Module, compiled: Callable[..., Any], results: CheckResults) -> None:
+        self.name, self.block, self.compiled, self.results = name, block, compiled, results
         shapes = tuple((key, t.shape) for key, t in (*block.named_parameters(), *block.named_buffers()))
         self.kind = type(block), shapes, str(getattr(block, "shift_size", ""))  # shifted windows are another graph
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_checked = torch.is_grad_enabled() or self.verdicts.without_gradients
-        if torch_private.runs_graphs() and is_checked and self.kind not in self.verdicts.eager:
+        is_checked = torch.is_grad_enabled() or self.results.without_gradients
+        if torch_private.runs_graphs() and is_checked and self.kind not in self.results.eager:
             others = tuple(a if isinstance(a, int) else type(a) for a in (*args, *kwargs.values()))
             mode = self.block.training, torch.is_autocast_enabled(x.device.type)
             graph = self.kind, others, mode, x.shape, x.stride(), x.dtype, x.requires_grad
-            if graph not in self.verdicts.passed:
+            if graph not in self.results.passed:
                 self._check(x, args, kwargs)
-                self.verdicts.passed.add(graph)
-        call = torch_private.eager_call(self.block) if self.kind in self.verdicts.eager else self.compiled
+                self.results.passed.add(graph)
+        call = torch_private.eager_call(self.block) if self.kind in self.results.eager else self.compiled
         return call(x, *args, **kwargs)
 
     def _check(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -110,7 +110,7 @@ class Checked:
                 )
         except torch_private.capture_error() as error:
             log.warning("Running blocks like %s eagerly, which is slower: %s.", self.name, first_line(error))
-            self.verdicts.eager.add(self.kind)
+            self.results.eager.add(self.kind)
             return
         except torch_private.compiler_error() as error:
             signals.check()  # a scheduler's signal kills the compiler too
@@ -124,5 +124,5 @@ class Checked:
                 f"Compiled by torch {torch.__version__}, {self.name} differs from eager mode in {some(wrong, 3)}. "
                 f"{_ADVICE}"
             )
-        compared = "output" if self.verdicts.without_gradients else "output and gradients"
+        compared = "output" if self.results.without_gradients else "output and gradients"
         log.info("Compiled, %s gives the %s of eager mode.", self.name, compared)

@@ -53,7 +53,7 @@ def changes_for(blocks: Sequence[nn.Module]) -> list[list[Change]]:
     ]
 
 
-class Alike:
+class SharedGraph:
     """Calls a block with its changes in place. They leave its results as they are."""
 
     def __init__(self, block: nn.Module, changes: list[Change], make_call: Callable[[], Callable[..., Any]]) -> None:

@@ -30,8 +30,6 @@ class AugmentOptions:
     def __post_init__(self) -> None:
         check_range(self, 0, 1, fields="vflip reprob")
         check_range(self, 0, fields="color_jitter")
-        if self.aa and self.color_jitter and "3a" not in self.aa:
-            raise LowvitError("timm turns --color-jitter off beside --aa. Give one of them.")
         if self.aa:
             try:
                 with seeded([0]):

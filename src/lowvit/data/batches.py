@@ -149,8 +149,6 @@ class TrainingBatches:
     teacher: Preprocessing | None = None
     rank: int = 0
     ranks: int = 1
-    crops_in_turn: bool = True
-    """Use all of an image's stored crops before any repeats. Runs of format version 1 draw them anew at each visit."""
     augmenter: Augmenter | None = None
     places: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """Of the images that ``order`` counts, rising. Default: all."""
@@ -161,8 +159,7 @@ class TrainingBatches:
         self.places = self.places if len(self.places) else np.arange(self.order.images)
 
     def _stored_crops(self, stored: int, index: int, visit: int, count: int) -> np.ndarray:
-        if not self.crops_in_turn:
-            return np.random.default_rng([self.order.seed, visit, index]).permutation(stored)[:count]
+        """All of an image's stored crops are used before any repeats."""
         turns = self.order.crops_before(int(self.places.searchsorted(index)), visit) + np.arange(count)
         return np.random.default_rng([self.order.seed, 0, index]).permutation(stored)[turns % stored]
 

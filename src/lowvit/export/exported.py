@@ -16,8 +16,10 @@ def tolerance(expected: Tensor) -> Tensor:
     return 1e-3 * expected.float().abs().max() + 1e-6
 
 
-def is_close(found: Tensor, expected: Tensor) -> bool:
-    return found.shape == expected.shape and bool((found.float() - expected.float()).abs().max() <= tolerance(expected))
+def is_close(actual: Tensor, expected: Tensor) -> bool:
+    return actual.shape == expected.shape and bool(
+        (actual.float() - expected.float()).abs().max() <= tolerance(expected)
+    )
 
 
 def is_rightly_rounded(codes: Tensor, unrounded: Tensor) -> bool:

@@ -11,7 +11,7 @@ from timm.models import get_model_args, get_model_input_config
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError, first_line, some, suggestion
-from lowvit.models import clip_towers, hf_vit, sret, transformers_models  # noqa: F401  (importing registers two with timm)
+from lowvit.models.architectures import clip_towers, hf_vit, sret, transformers_models  # noqa: F401  (some register)
 from lowvit.models.card import TRANSFORMERS, Card, Preprocessing, card_of, for_channels, with_card
 from lowvit.models.classes import in_class_order, name_classes
 from lowvit.models.limits import BoundedAttention
@@ -51,7 +51,7 @@ def build(card: Card, **extra: Any) -> nn.Module:
     return with_card(model.eval(), card)
 
 
-def misfits(missing: Sequence[str], unexpected: Sequence[str], misshapen: Sequence[str]) -> str:
+def mismatches(missing: Sequence[str], unexpected: Sequence[str], misshapen: Sequence[str]) -> str:
     """Some keys of each kind, or nothing if there are none."""
     faults = {"missing": missing, "unexpected": unexpected, "of the wrong shape": misshapen}
     return "; ".join(f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
@@ -62,7 +62,7 @@ def load_weights(
 ) -> None:
     """Copy ``weights`` into ``model``. Any missing, stray or misshapen key is an error that names it."""
     own = model.state_dict()
-    if listed := misfits(
+    if listed := mismatches(
         [key for key in own if key not in weights],
         [key for key in weights if key not in own],
         [key for key in own if key in weights and own[key].shape != weights[key].shape],

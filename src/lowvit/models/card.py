@@ -31,9 +31,8 @@ class Preprocessing:
     interpolation: str = "bilinear"  # or bicubic
     crop_pct: float = 1.0
     crop_mode: str = "center"  # keep the aspect ratio; "squash" does not; "pad" fits it all in at the top left
-    # Label stores of format version 1 know their teacher by the repr of its card, so later fields stay out of it.
-    crop_rounding: Literal["even", "down"] = field(default="even", repr=False)  # of half an odd margin
-    is_bgr: bool = field(default=False, repr=False)  # whether blue comes first, also in the mean and the std
+    crop_rounding: Literal["even", "down"] = "even"  # of half an odd margin
+    is_bgr: bool = False  # whether blue comes first, also in the mean and the std
 
     def __post_init__(self) -> None:
         if not self.mean or len(self.std) != len(self.mean) or (self.is_bgr and len(self.mean) != 3):
@@ -127,14 +126,12 @@ class Card:
     classes: tuple[str, ...]  # empty for an encoder without a classifier
     wordnet_ids: tuple[str, ...] = ()
     args: dict[str, Any] = field(default_factory=dict)  # for timm.create_model, or a transformers config
-    task: str | None = field(default=None, repr=False)  # by default, it follows from the number of classes
-    activations: dict[str, str] = field(default_factory=dict, repr=False)  # swapped in from torch.nn, by module
-    unknown: tuple[str, ...] = field(default=(), repr=False)  # fields of the preprocessing that only hold a place
-    class_order: ClassOrder | None = field(default=None, repr=False)  # how images' labels give its classes
-    seen: Seen = field(default=Seen(), repr=False)
-    reduces_labels: bool = field(
-        default=False, repr=False
-    )  # whether its masks hold 0 for no class, and 1 for the first
+    task: str | None = None  # by default, it follows from the number of classes
+    activations: dict[str, str] = field(default_factory=dict)  # swapped in from torch.nn, by module
+    unknown: tuple[str, ...] = ()  # fields of the preprocessing that only hold a place
+    class_order: ClassOrder | None = None  # how images' labels give its classes
+    seen: Seen = Seen()
+    reduces_labels: bool = False  # whether its masks hold 0 for no class, and 1 for the first
 
     def to_json(self) -> dict[str, Any]:
         """Without the later fields that say nothing."""
@@ -146,8 +143,6 @@ class Card:
 
     @classmethod
     def from_json(cls, stored: Any, path: Path) -> "Card":
-        if isinstance(stored, dict) and isinstance(stored.get("classes"), list):  # version 1 let numbers name classes
-            stored = stored | {"classes": [str(name) if type(name) is int else name for name in stored["classes"]]}
         card = files.typed(path, stored, cls)
         if card.architecture.startswith(TRANSFORMERS):
             return card
@@ -155,7 +150,7 @@ class Card:
 
 
 def class_names_of(card: Card) -> tuple[str, ...]:
-    """Format version 2 kept those of a segmenter, and of most detectors, only in the model's configuration."""
+    """A card without any may still have them in its transformers configuration."""
     names = card.args.get("config", {}).get("id2label", {})
     return card.classes or tuple(str(names.get(str(number), number)) for number in range(len(names)))
 

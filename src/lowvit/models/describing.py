@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.models import build
+from lowvit.models.architectures import transformers_models
 from lowvit.models.card import Card, remembered_input_size
-from lowvit.models.libraries import transformers_models
-from lowvit.models.libraries.hub import folder_of
-from lowvit.models.libraries.processors import preprocessing_in, reduces_labels
+from lowvit.models.folders.hub import folder_of
+from lowvit.models.folders.processors import preprocessing_in, reduces_labels
 from lowvit.models.settings import OF_TRAINING
 from lowvit.quant.edits import apply_edits, edits_of
 from lowvit.quant.quantizer import outside_quantizers

@@ -93,7 +93,7 @@ def coverage(model: nn.Module) -> str:
         for kind in (True, False)
     }
     if wider := {name: None for name, is_edge, is_weight, bits in widths if is_edge and bits > least[is_weight]}:
-        line += f" Wider, because they are outside the blocks: {some(wider, 12)}."
+        line += f" Wider, because they are outside the blocks: {some(wider)}."
     if floats := [name for name, layer in layers.items() if not layer.plan.specs]:
         line += f" Left in float: {some(floats)}."
     if mixed := mixers(model):

@@ -8,9 +8,6 @@ from lowvit.errors import LowvitError, check_range, flag
 from lowvit.quant.quantizer import MAX_BITS, MIN_LEARNED_BITS
 from lowvit.quant.targets import Target, onnx_widths
 
-# The options that shape the quantizers of weights, and of activations.
-SIDE_OPTIONS = {"w": ("weight_steps",), "a": ("attention_steps", "input_steps", "offsets", "softmax", "act_unsigned")}
-
 
 class Override(NamedTuple):
     pattern: str
@@ -123,16 +120,6 @@ class QuantOptions:
     def width(self, side: str) -> int | None:
         """Of the blocks' weights (w) or activations (a). Codes that ``bits`` places are bytes."""
         return self.abits if side == "a" else MAX_BITS if self.bits else self.wbits
-
-    def without_effect(self) -> dict[str, str]:
-        """A message for each option that is set for a kind of tensor that stays float."""
-        sides = {side for override in self.overrides() for side, bits in override.bits.items() if bits}
-        return {
-            field: f"{flag(field)} does nothing without --{side}bits."
-            for side, names in SIDE_OPTIONS.items()
-            for field in names
-            if not (self.width(side) or side in sides) and getattr(self, field) != getattr(QuantOptions, field)
-        }
 
     def overrides(self) -> list[Override]:
         """Overrides and then exclusions, in the order in which they apply."""

@@ -67,7 +67,7 @@ _LIMITS = (
 )
 
 
-def misfits(plan: Plan, target: Target) -> str:
+def unsupported(plan: Plan, target: Target) -> str:
     """What ``target`` cannot hold and where, or nothing if it holds all of ``plan``."""
     found = {
         limit.what: [name for name, layer in plan.items() if limit.applies(layer)]

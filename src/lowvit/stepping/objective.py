@@ -57,35 +57,37 @@ class Objective(nn.Module):
         (teacher, reference), x, task = self.frozen, self.normalize(images), self.task
         with torch.no_grad():
             if reference is not None:
-                wanted, wanted_features = _with_features(reference, x)
+                expected, expected_features = _with_features(reference, x)
             if teacher is not None and teacher is not reference:
-                wanted = outputs(
+                expected = outputs(
                     teacher, self.normalize_for_teacher(images if teacher_images is None else teacher_images)
                 )
-        found, features = (outputs(self.student, x), None) if reference is None else _with_features(self.student, x)
+        actual, features = (outputs(self.student, x), None) if reference is None else _with_features(self.student, x)
         if teacher is not None:
-            loss = task.loss(found, wanted, self.temperature)
+            loss = task.loss(actual, expected, self.temperature)
         elif targets is not None:
             assert isinstance(task, Classes)
-            loss = task.loss_on(found, targets, self.temperature)
+            loss = task.loss_on(actual, targets, self.temperature)
         else:
             loss = None
         distilled = loss
         if loss is None or self.task_loss_weight:
             assert isinstance(task, Classes)
-            on_labels = task.loss_on_labels(found, labels, self.smoothing)
+            on_labels = task.loss_on_labels(actual, labels, self.smoothing)
             loss = on_labels if loss is None else loss.lerp(on_labels, self.task_loss_weight)
         if features is not None:
-            wanted_features = wanted_features.float()
-            loss = loss + self.feature_weight * F.mse_loss(features.float(), wanted_features) / wanted_features.var()
+            expected_features = expected_features.float()
+            loss = (
+                loss + self.feature_weight * F.mse_loss(features.float(), expected_features) / expected_features.var()
+            )
         if not task.classifies:
             return (loss,)
-        top1 = 100 * is_true(found[LOGITS].argmax(1, keepdim=True), labels).float().mean()
+        top1 = 100 * is_true(actual[LOGITS].argmax(1, keepdim=True), labels).float().mean()
         if distilled is None:
             return loss, top1
         # A cross-entropy cannot fall below the entropy of its targets. What lies above is the KL divergence.
         if teacher is not None:
-            entropy = task.loss(wanted, wanted, self.temperature)
+            entropy = task.loss(expected, expected, self.temperature)
         else:
             entropy = torch.special.entr(targets).sum(1).mean() * self.temperature**2
         return loss, top1, ((distilled.detach() - entropy) / self.temperature**2).clamp_min(0)

@@ -8,26 +8,9 @@ from typing import Any, Literal
 import torch
 from timm.scheduler import create_scheduler_v2
 
-from lowvit.errors import LowvitError, check_range, first_line, flag
+from lowvit.errors import LowvitError, check_range, first_line
 
 _EASED_STEPS = 10
-_CYCLIC = ("cosine", "tanh", "poly")
-# The schedules that each option applies to.
-_APPLIES = {
-    "decay_epochs": ("step", "wsd", "rsqrt", "linear"),
-    "decay_milestones": ("multistep", "piecewise"),
-    "decay_factors": ("piecewise",),
-    "decay_rate": ("step", "multistep", "plateau", "poly"),
-    "patience_epochs": ("plateau",),
-    "lr_cycle_limit": _CYCLIC,
-    "lr_cycle_mul": _CYCLIC,
-    "lr_cycle_decay": _CYCLIC,
-    "lr_k_decay": ("cosine", "poly"),
-}
-
-
-def unused_options(sched: str) -> list[str]:
-    return [field for field, schedules in _APPLIES.items() if sched not in schedules]
 
 
 @dataclass(frozen=True)
@@ -79,10 +62,7 @@ class ScheduleOptions:
         check_range(self, 0, fields="epochs warmup_epochs warmup_lr min_lr cooldown_epochs patience_epochs")
         check_range(self, 1e-3, fields="decay_epochs decay_rate lr_cycle_mul lr_k_decay lr_noise_pct lr_noise_std")
         check_range(self, 1, fields="lr_cycle_limit")
-        for field in unused_options(self.sched):
-            if getattr(self, field) != getattr(ScheduleOptions, field):
-                raise LowvitError(f"{flag(field)} is for --sched {' or '.join(_APPLIES[field])}, not {self.sched}.")
-        if self.sched in _APPLIES["decay_milestones"] and not self.decay_milestones:
+        if self.sched in ("multistep", "piecewise") and not self.decay_milestones:
             raise LowvitError(f"--sched {self.sched} needs --decay-milestones, such as 10,15,20.")
         if any(a >= b for a, b in pairwise(self.decay_milestones)):
             raise LowvitError("--decay-milestones must increase.")
@@ -92,11 +72,6 @@ class ScheduleOptions:
             raise LowvitError("--lr-noise takes one share of training, or two.")
         if self.warmup_epochs > self.epochs > 0 and not self.warmup_prefix:
             raise LowvitError("--warmup-epochs is longer than --epochs. Shorten it, or add --warmup-prefix.")
-
-    def check_new(self) -> None:
-        """Part of ``Job.check_new``."""
-        check_range(self, 0, fields="decay_milestones decay_factors lr_cycle_decay")
-        check_range(self, 0, 1, fields="lr_noise")
 
 
 def epoch_steps(images: int, batch: int) -> int:
@@ -116,10 +91,10 @@ class Schedule:
         ticks = epoch_steps if o.sched_on_updates else 1  # in an epoch
         is_share = o.sched != "step" and (o.decay_epochs or 0) < 1
         decay = o.decay_epochs if is_share else (o.decay_epochs or 30) * ticks
-        self._dial = torch.optim.SGD([torch.zeros(())], lr)  # timm's schedules report to an optimizer
+        self._optimizer = torch.optim.SGD([torch.zeros(())], lr)  # a stand-in, for timm's schedules to report to
         try:
             self._timm, length = create_scheduler_v2(
-                self._dial,
+                self._optimizer,
                 {"plateau": "constant", "piecewise": "constant", "linear": "wsd"}.get(o.sched, o.sched),
                 num_epochs=max(o.epochs, 1) * ticks,
                 decay_epochs=decay,
@@ -151,7 +126,7 @@ class Schedule:
         if step >= self._cooldown_start:
             return o.min_lr
         self._timm.step(step if o.sched_on_updates else step // self.epoch_steps)
-        rate = self._dial.param_groups[0]["lr"] * self._plateau * min((step + 1) / self._eased_steps, 1)
+        rate = self._optimizer.param_groups[0]["lr"] * self._plateau * min((step + 1) / self._eased_steps, 1)
         if o.sched == "piecewise":
             epoch = step / self.epoch_steps if o.sched_on_updates else step // self.epoch_steps
             rate *= o.decay_factors[min(sum(epoch >= end for end in o.decay_milestones), len(o.decay_factors) - 1)]
@@ -167,10 +142,10 @@ class Schedule:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scores = state["scores"]
         if self.options.sched == "plateau":
-            dial = torch.optim.SGD([torch.zeros(())], 1.0)
+            optimizer = torch.optim.SGD([torch.zeros(())], 1.0)
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
-                dial, "max", self.options.decay_rate, self.options.patience_epochs
+                optimizer, "max", self.options.decay_rate, self.options.patience_epochs
             )
             for score in self.scores[self.warmup_steps // self.epoch_steps :]:
                 plateau.step(score)
-            self._plateau = dial.param_groups[0]["lr"]
+            self._plateau = optimizer.param_groups[0]["lr"]

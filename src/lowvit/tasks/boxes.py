@@ -62,12 +62,12 @@ def _as_coco(boxes: Tensor, classes: list[int]) -> COCO:
     return coco
 
 
-def box_ap(found: Tensor, true: Tensor) -> float:
+def box_ap(actual: Tensor, true: Tensor) -> float:
     """COCO's average precision over IoUs of 0.5 to 0.95, in percent. Both are (images, boxes, 6)."""
     if not (classes := true[true[..., PROBABILITY] > 0][:, CLASS].unique().int().tolist()):
         return math.nan
     with redirect_stdout(io.StringIO()):
-        scorer = COCOeval(_as_coco(true, classes), _as_coco(found, classes), "bbox")
+        scorer = COCOeval(_as_coco(true, classes), _as_coco(actual, classes), "bbox")
         scorer.params.areaRng, scorer.params.maxDets = [[0, math.inf]], [_MOST]
         scorer.evaluate()
         scorer.accumulate()
@@ -114,37 +114,37 @@ class Boxes(Task):
         sides = outputs[BOXES].float()[..., 2:].repeat(1, 1, 2).clamp_min(_LEAST_SIDE)
         return _BOX_WEIGHT * self._objectness(outputs[LOGITS].float()).sqrt() / sides
 
-    def _detection_error(self, found: Outputs, wanted: Outputs) -> Tensor:
-        kl = self.by_query.divergence(*({LOGITS: x[LOGITS].flatten(0, 1)} for x in (found, wanted)))
-        moves = ((found[BOXES].float() - wanted[BOXES].float()) * self._box_weights(wanted)).square().sum(2)
+    def _detection_error(self, actual: Outputs, expected: Outputs) -> Tensor:
+        kl = self.by_query.divergence(*({LOGITS: x[LOGITS].flatten(0, 1)} for x in (actual, expected)))
+        moves = ((actual[BOXES].float() - expected[BOXES].float()) * self._box_weights(expected)).square().sum(2)
         # The logarithm, because a query that turns to another object moves far, and would drown the others.
         return (kl.float().view_as(moves) + moves.log1p()).sum(1)
 
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
-        return self._detection_error(found, wanted) + Features().divergence(found, wanted)
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
+        return self._detection_error(actual, expected) + Features().divergence(actual, expected)
 
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
-        return self.divergence(found, wanted).mean()
+    def loss(self, actual: Outputs, expected: Outputs, temperature: float) -> Tensor:
+        return self.divergence(actual, expected).mean()
 
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
-        by_query = self.by_query.directions({LOGITS: found[LOGITS].flatten(0, 1)}, generator)[LOGITS]
-        moves = noise_like(found[BOXES], generator) * self._box_weights(found)
-        return {LOGITS: by_query.view_as(found[LOGITS]), BOXES: moves}
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
+        by_query = self.by_query.directions({LOGITS: actual[LOGITS].flatten(0, 1)}, generator)[LOGITS]
+        moves = noise_like(actual[BOXES], generator) * self._box_weights(actual)
+        return {LOGITS: by_query.view_as(actual[LOGITS]), BOXES: moves}
 
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Truth) -> Measures:
-        """Without labels, the confident boxes of ``wanted`` stand in, and must be found more exactly."""
-        ours = list(map(self.boxes, found[LOGITS], found[BOXES]))
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Truth) -> Measures:
+        """Without labels, the confident boxes of ``expected`` stand in, and must be found more exactly."""
+        ours = list(map(self.boxes, actual[LOGITS], actual[BOXES]))
         true, allowed, least_iou = labels, labels, _SAME_OBJECT
         if labels is None:
-            assert wanted is not None
-            allowed = [_at_least(boxes, self.doubtful) for boxes in map(self.boxes, wanted[LOGITS], wanted[BOXES])]
+            assert expected is not None
+            allowed = [_at_least(boxes, self.doubtful) for boxes in map(self.boxes, expected[LOGITS], expected[BOXES])]
             true, least_iou = [_at_least(boxes, self.confident) for boxes in allowed], _SAME_BOX
         counts = []
         for own, needed, others in zip(ours, true, allowed, strict=True):
             own, needed = _at_least(own, self.likely), _at_least(needed, 0)
             counts.append([len(needed), _unmatched(needed, own, least_iou), _unmatched(own, others, _SAME_OBJECT)])
         measures = {"found": torch.stack(ours)[:, :_MOST], "true": pad_sequence(true, batch_first=True)}
-        compared = {} if wanted is None else {"loss": self.divergence(found, wanted)}
+        compared = {} if expected is None else {"loss": self.divergence(actual, expected)}
         return {"counts": torch.tensor(counts), **measures, **compared}
 
     def headline_of(self, measures: Measures, card: Card) -> float:
@@ -165,8 +165,8 @@ class Boxes(Task):
             return None
         return f"There are {score['boxes'] or 'no'} sure boxes in these images. Score images with more."
 
-    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
-        boxes, names = _at_least(self.boxes(found[LOGITS], found[BOXES]), self.likely)[:top], class_names_of(card)
+    def answer(self, actual: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        boxes, names = _at_least(self.boxes(actual[LOGITS], actual[BOXES]), self.likely)[:top], class_names_of(card)
         shares = frame.corners_in_photo(boxes[:, :4])
         pixels = (shares * torch.tensor(frame.size[::-1]).repeat(2)).round(decimals=1)
         rows = zip(boxes[:, CLASS:].tolist(), shares.tolist(), pixels.tolist(), strict=True)
@@ -214,8 +214,10 @@ class SigmoidBoxes(Boxes):
     def _objectness(self, logits: Tensor) -> Tensor:
         return logits.amax(2, keepdim=True).sigmoid()
 
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
         """Many choose their queries by a ranking, which the least error reorders. So each takes its nearest."""
-        ours, theirs = (torch.cat([x[BOXES], x[LOGITS].sigmoid()], 2).detach().float() for x in (found, wanted))
+        ours, theirs = (torch.cat([x[BOXES], x[LOGITS].sigmoid()], 2).detach().float() for x in (actual, expected))
         nearest = torch.cdist(theirs, ours, p=1).argmin(2, keepdim=True)
-        return self._detection_error({name: found[name].take_along_dim(nearest, 1) for name in (LOGITS, BOXES)}, wanted)
+        return self._detection_error(
+            {name: actual[name].take_along_dim(nearest, 1) for name in (LOGITS, BOXES)}, expected
+        )

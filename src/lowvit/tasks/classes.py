@@ -53,42 +53,42 @@ class Classes(Task):
         """For each image. ``targets`` are class numbers or probabilities."""
         return F.cross_entropy(logits, targets, reduction="none")
 
-    def loss_on_labels(self, found: Outputs, labels: Tensor, smoothing: float) -> Tensor:
-        return F.cross_entropy(found[LOGITS].float(), labels, label_smoothing=smoothing)
+    def loss_on_labels(self, actual: Outputs, labels: Tensor, smoothing: float) -> Tensor:
+        return F.cross_entropy(actual[LOGITS].float(), labels, label_smoothing=smoothing)
 
-    def loss_on(self, found: Outputs, targets: Tensor, temperature: float) -> Tensor:
-        return self.cross_entropy(found[LOGITS].float() / temperature, targets).mean() * temperature**2
+    def loss_on(self, actual: Outputs, targets: Tensor, temperature: float) -> Tensor:
+        return self.cross_entropy(actual[LOGITS].float() / temperature, targets).mean() * temperature**2
 
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
-        return self.loss_on(found, self.probabilities(wanted[LOGITS].float() / temperature), temperature)
+    def loss(self, actual: Outputs, expected: Outputs, temperature: float) -> Tensor:
+        return self.loss_on(actual, self.probabilities(expected[LOGITS].float() / temperature), temperature)
 
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
-        theirs = wanted[LOGITS].double()
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
+        theirs = expected[LOGITS].double()
         targets = self.probabilities(theirs)
-        return (self.cross_entropy(found[LOGITS].double(), targets) - self.cross_entropy(theirs, targets)).clamp_min(0)
+        return (self.cross_entropy(actual[LOGITS].double(), targets) - self.cross_entropy(theirs, targets)).clamp_min(0)
 
-    def errors(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def errors(self, actual: Outputs, expected: Outputs) -> Tensor:
         """Most of the plain divergence comes from a few images. Softened, it ranks models alike with half the noise."""
-        return self.divergence(*({LOGITS: each[LOGITS] / _JUDGING} for each in (found, wanted)))[:, None]
+        return self.divergence(*({LOGITS: each[LOGITS] / _JUDGING} for each in (actual, expected)))[:, None]
 
-    def steady_error(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def steady_error(self, actual: Outputs, expected: Outputs) -> Tensor:
         """The divergence sees only an image's few likely classes. With many classes, this sees all of them."""
-        if found[LOGITS].shape[1] < _MANY_CLASSES:
-            return self.divergence(found, wanted).float()
-        ours, theirs = (x[LOGITS].float() - x[LOGITS].float().mean(1, keepdim=True) for x in (found, wanted))
+        if actual[LOGITS].shape[1] < _MANY_CLASSES:
+            return self.divergence(actual, expected).float()
+        ours, theirs = (x[LOGITS].float() - x[LOGITS].float().mean(1, keepdim=True) for x in (actual, expected))
         return 1 - F.cosine_similarity(ours, theirs)
 
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
-        probabilities = self.probabilities(found[LOGITS] / _SOFTENING)
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
+        probabilities = self.probabilities(actual[LOGITS] / _SOFTENING)
         noise = noise_like(probabilities, generator) * probabilities.sqrt()
         return {LOGITS: noise - probabilities * noise.sum(1, keepdim=True)}
 
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
-        """Without labels, the top class of ``wanted`` stands in."""
-        logits, compared = found[LOGITS].float(), {}
-        if wanted is not None:
-            chosen = wanted[LOGITS].argmax(1)
-            compared = {"kl": self.divergence(found, wanted), "agreement": 100.0 * (logits.argmax(1) == chosen)}
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Tensor | None) -> Measures:
+        """Without labels, the top class of ``expected`` stands in."""
+        logits, compared = actual[LOGITS].float(), {}
+        if expected is not None:
+            chosen = expected[LOGITS].argmax(1)
+            compared = {"kl": self.divergence(actual, expected), "agreement": 100.0 * (logits.argmax(1) == chosen)}
             labels = chosen if labels is None else labels
         assert labels is not None
         hits = 100.0 * is_true(logits.topk(min(5, logits.shape[1])).indices, labels)
@@ -116,8 +116,8 @@ class Classes(Task):
         name = "top1" if "top1" in score else "agreement"
         return BlindScore(name, score[name] / 100, 1 / classes)
 
-    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
-        best = self.probabilities(found[LOGITS][None])[0].topk(min(top or 5, len(card.classes)))
+    def answer(self, actual: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        best = self.probabilities(actual[LOGITS][None])[0].topk(min(top or 5, len(card.classes)))
         pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         return {"predictions": [{"class": card.classes[index], "probability": p} for index, p in pairs]}
 
@@ -147,17 +147,17 @@ class IndependentLabels(Classes):
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, _as_marks(targets, logits), reduction="none").sum(1)
 
-    def loss_on_labels(self, found: Outputs, labels: Tensor, smoothing: float) -> Tensor:
-        marks = _as_marks(labels, found[LOGITS].float())
-        return self.loss_on(found, marks * (1 - smoothing) + smoothing / marks.shape[1], 1.0)  # as timm smooths
+    def loss_on_labels(self, actual: Outputs, labels: Tensor, smoothing: float) -> Tensor:
+        marks = _as_marks(labels, actual[LOGITS].float())
+        return self.loss_on(actual, marks * (1 - smoothing) + smoothing / marks.shape[1], 1.0)  # as timm smooths
 
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
-        """Without labels, the top class of ``wanted`` stands in, with all others that it says yes to."""
-        logits = found[LOGITS].float()
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Tensor | None) -> Measures:
+        """Without labels, the top class of ``expected`` stands in, with all others that it says yes to."""
+        logits = actual[LOGITS].float()
         if labels is None:
-            assert wanted is not None
-            labels = (wanted[LOGITS] >= wanted[LOGITS].amax(1, keepdim=True).clamp_max(0)).float()
-        measures = super().measure(found, wanted, labels)
+            assert expected is not None
+            labels = (expected[LOGITS] >= expected[LOGITS].amax(1, keepdim=True).clamp_max(0)).float()
+        measures = super().measure(actual, expected, labels)
         del measures["top5"]
         return measures | {"label": _as_marks(labels, logits) > 0, "logits": logits}
 
@@ -172,6 +172,6 @@ class IndependentLabels(Classes):
     def blind(self, score: Score, classes: int) -> BlindScore | None:
         return BlindScore("map", score["map"] / 100, score["blind_map"] / 100) if "blind_map" in score else None
 
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
-        probabilities = self.probabilities(found[LOGITS] / _SOFTENING)
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
+        probabilities = self.probabilities(actual[LOGITS] / _SOFTENING)
         return {LOGITS: noise_like(probabilities, generator) * (probabilities * (1 - probabilities)).sqrt()}

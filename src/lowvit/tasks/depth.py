@@ -47,33 +47,33 @@ class Depth(Task):
     suffix = ""
     pictured = 4
 
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
         """As ``abs_rel``, with the pixels that are too small for it held to the least that are not."""
-        theirs = _pixels(wanted)
-        return ((_pixels(found) - theirs).abs() / theirs.abs().maximum(_floor(theirs))).mean(1)
+        theirs = _pixels(expected)
+        return ((_pixels(actual) - theirs).abs() / theirs.abs().maximum(_floor(theirs))).mean(1)
 
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
-        return self.divergence(found, wanted).mean()
+    def loss(self, actual: Outputs, expected: Outputs, temperature: float) -> Tensor:
+        return self.divergence(actual, expected).mean()
 
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
         """Errors of like size cost an absolute loss as their squares over the depth would."""
-        sizes = (depth := _pixels(found)).abs().maximum(_floor(depth))
+        sizes = (depth := _pixels(actual)).abs().maximum(_floor(depth))
         scale = (sizes * sizes.sum(1, keepdim=True)).sqrt().clamp_min(1e-20)
-        return {DEPTH: (noise_like(depth, generator) / scale).view_as(found[DEPTH])}
+        return {DEPTH: (noise_like(depth, generator) / scale).view_as(actual[DEPTH])}
 
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Truth) -> Measures:
-        assert wanted is not None
-        ours, theirs = _pixels(found), _pixels(wanted)
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Truth) -> Measures:
+        assert expected is not None
+        ours, theirs = _pixels(actual), _pixels(expected)
         scored = theirs >= _floor(theirs)
         ratios, count = (ours / theirs).where(scored, 1), scored.sum(1).clamp_min(1)
         return {
             "delta1": 100 - 100 * ((ratios >= _CLOSE) | (ratios <= 1 / _CLOSE)).sum(1) / count,
             "abs_rel": 100 * (ratios - 1).abs().sum(1) / count,
-            "loss": self.divergence(found, wanted),
+            "loss": self.divergence(actual, expected),
         }
 
-    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
-        depth = found[DEPTH].float().reshape(found[DEPTH].shape[-2:])
+    def answer(self, actual: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        depth = actual[DEPTH].float().reshape(actual[DEPTH].shape[-2:])
         summary = {"least": depth.min().item(), "median": depth.median().item(), "most": depth.max().item()}
         return {"depth": frame.over_photo(depth).mul_(frame.seen).numpy(), **summary}
 

@@ -46,10 +46,10 @@ def _nearest(units: Tensor, queries: Tensor, count: int) -> Tensor:
     return (units[queries] @ units.T).scatter_(1, queries[:, None], -torch.inf).topk(count).indices
 
 
-def recall(found: Tensor, wanted: Tensor) -> float:
-    """The share of each image's ten nearest others, by cosine, that ``found`` keeps from ``wanted``."""
-    count, units = min(NEIGHBOURS, len(found) - 1), [F.normalize(x.double()) for x in (found, wanted)]
-    queries, kept = torch.randperm(len(found), generator=torch.Generator().manual_seed(0))[:_MOST_QUERIES], 0
+def recall(actual: Tensor, expected: Tensor) -> float:
+    """The share of each image's ten nearest others, by cosine, that ``actual`` keeps from ``expected``."""
+    count, units = min(NEIGHBOURS, len(actual) - 1), [F.normalize(x.double()) for x in (actual, expected)]
+    queries, kept = torch.randperm(len(actual), generator=torch.Generator().manual_seed(0))[:_MOST_QUERIES], 0
     for some in queries.split(_QUERIES):
         ours, theirs = (_nearest(unit, some, count) for unit in units)
         kept += int((ours[:, :, None] == theirs[:, None]).sum())
@@ -69,37 +69,39 @@ class Features(Task):
     suffix = ".npz"
     pictured = 48
 
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
         """Each output counts alike, whatever its size."""
         shares = []
-        for name, target in _floats(wanted).items():
-            error, size = ((t.float().square().reshape(len(t), -1).mean(1)) for t in (found[name] - target, target))
+        for name, target in _floats(expected).items():
+            error, size = ((t.float().square().reshape(len(t), -1).mean(1)) for t in (actual[name] - target, target))
             shares.append(error / size.clamp_min(_TINY))
         return torch.stack(shares).mean(0)
 
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
-        return self.divergence(found, wanted).mean()
+    def loss(self, actual: Outputs, expected: Outputs, temperature: float) -> Tensor:
+        return self.divergence(actual, expected).mean()
 
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
-        sizes = {name: tensor.norm().clamp_min(_TINY) / len(tensor) ** 0.5 for name, tensor in _floats(found).items()}
-        return {name: noise_like(found[name], generator) / size for name, size in sizes.items()}
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
+        sizes = {name: tensor.norm().clamp_min(_TINY) / len(tensor) ** 0.5 for name, tensor in _floats(actual).items()}
+        return {name: noise_like(actual[name], generator) / size for name, size in sizes.items()}
 
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
-        assert wanted is not None
-        pooled = _pooled(wanted)
-        pairs = [[x[name].float().reshape(len(x[name]), -1) for x in (found, wanted)] for name in _floats(wanted)]
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Tensor | None) -> Measures:
+        assert expected is not None
+        pooled = _pooled(expected)
+        pairs = [[x[name].float().reshape(len(x[name]), -1) for x in (actual, expected)] for name in _floats(expected)]
         if pooled:
-            pairs = [[found[pooled].float(), wanted[pooled].float()]]
+            pairs = [[actual[pooled].float(), expected[pooled].float()]]
         measures = {"cosine": torch.stack([F.cosine_similarity(a, b) for a, b in pairs]).mean(0)}
-        if TOKENS in wanted and wanted[TOKENS].ndim > 2:
-            measures["patch_cosine"] = F.cosine_similarity(_patches(found, pooled), _patches(wanted, pooled), 2).mean(1)
+        if TOKENS in expected and expected[TOKENS].ndim > 2:
+            measures["patch_cosine"] = F.cosine_similarity(
+                _patches(actual, pooled), _patches(expected, pooled), 2
+            ).mean(1)
         if pooled:
             measures["pooled"] = torch.stack(pairs[0], 1)
-        return measures | {"loss": self.divergence(found, wanted)}
+        return measures | {"loss": self.divergence(actual, expected)}
 
-    def errors(self, found: Outputs, wanted: Outputs) -> Tensor:
-        cosines = [each for name, each in self.measure(found, wanted, None).items() if name.endswith("cosine")]
-        return 1 - torch.stack(cosines, 1) if cosines else super().errors(found, wanted)
+    def errors(self, actual: Outputs, expected: Outputs) -> Tensor:
+        cosines = [each for name, each in self.measure(actual, expected, None).items() if name.endswith("cosine")]
+        return 1 - torch.stack(cosines, 1) if cosines else super().errors(actual, expected)
 
     def score(self, measures: Measures, card: Card) -> Score:
         score = {name: mean(values) for name, values in measures.items() if name != "pooled"}
@@ -112,10 +114,10 @@ class Features(Task):
             return None
         return BlindScore("recall10", score["recall10"], NEIGHBOURS / (score["images"] - 1))
 
-    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
-        if pooled := _pooled({name: tensor[None] for name, tensor in found.items()}):
-            return {"embedding": found[pooled].numpy().copy()}
-        return {"outputs": {name: tensor.tolist() for name, tensor in found.items()}}
+    def answer(self, actual: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        if pooled := _pooled({name: tensor[None] for name, tensor in actual.items()}):
+            return {"embedding": actual[pooled].numpy().copy()}
+        return {"outputs": {name: tensor.tolist() for name, tensor in actual.items()}}
 
     def prediction_rows(self, answer: Answer) -> list[tuple[str, ...]]:
         arrays = {name: np.asarray(values) for name, values in answer.get("outputs", answer).items()}

@@ -49,11 +49,11 @@ def _mask(logits: Tensor, frame: Frame) -> Tensor:
     return mask.masked_fill_(~frame.seen.to(mask.device), NO_CLASS)
 
 
-def _overlap(found: Tensor, true: Tensor, classes: int) -> Tensor:
-    """(classes, 3): the pixels that both give it, that ``found`` does, and that ``true`` does."""
-    scored = (found != NO_CLASS) & (true != NO_CLASS)
-    found, true = found[scored], true[scored]
-    return torch.stack([each.bincount(minlength=classes) for each in (true[found == true], found, true)], 1).int()
+def _overlap(actual: Tensor, true: Tensor, classes: int) -> Tensor:
+    """(classes, 3): the pixels that both give it, that ``actual`` does, and that ``true`` does."""
+    scored = (actual != NO_CLASS) & (true != NO_CLASS)
+    actual, true = actual[scored], true[scored]
+    return torch.stack([each.bincount(minlength=classes) for each in (true[actual == true], actual, true)], 1).int()
 
 
 def _as_image(mask: np.ndarray) -> Image.Image:
@@ -77,27 +77,27 @@ class Masks(Task):
     suffix = ""
     pictured = 4
 
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
-        ours, theirs = (_logits(each).log_softmax(1) for each in (found, wanted))
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
+        ours, theirs = (_logits(each).log_softmax(1) for each in (actual, expected))
         return F.kl_div(ours, theirs, reduction="none", log_target=True).sum(1).mean((1, 2)).clamp_min(0)
 
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
-        return self.divergence(found, wanted).mean()
+    def loss(self, actual: Outputs, expected: Outputs, temperature: float) -> Tensor:
+        return self.divergence(actual, expected).mean()
 
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
-        logits = _logits(found)
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
+        logits = _logits(actual)
         along = Classes().directions({LOGITS: logits}, generator)[LOGITS] / logits[0, 0].numel() ** 0.5
-        return {LOGITS: along[:, -found[LOGITS].shape[1] :]}
+        return {LOGITS: along[:, -actual[LOGITS].shape[1] :]}
 
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Truth) -> Measures:
-        """A label is a mask with its frame. Without any, the classes of ``wanted`` stand in, at the logits' size."""
-        logits = _logits(found)
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Truth) -> Measures:
+        """A label is a mask with its frame. Without any, the classes of ``expected`` stand in, at the logits' size."""
+        logits = _logits(actual)
         if labels is None:
-            assert wanted is not None
-            pairs = list(zip(logits.max(1).indices, _logits(wanted).max(1).indices, strict=True))
+            assert expected is not None
+            pairs = list(zip(logits.max(1).indices, _logits(expected).max(1).indices, strict=True))
         else:
             pairs = [(_mask(own, frame).cpu(), true) for own, (true, frame) in zip(logits, labels, strict=True)]
-        compared = {} if wanted is None else {"loss": self.divergence(found, wanted)}
+        compared = {} if expected is None else {"loss": self.divergence(actual, expected)}
         return {"overlap": torch.stack([_overlap(*pair, logits.shape[1]) for pair in pairs]), **compared}
 
     def score(self, measures: Measures, card: Card) -> Score:
@@ -116,8 +116,8 @@ class Masks(Task):
         listed = ", ".join(f"{each['class']} {each['iou']:.1f}%" for each in worst if each["iou"] < 100)
         return f"The classes with the lowest IoU: {listed}." if listed else None
 
-    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
-        mask, names = _mask(_logits(found), frame), mask_classes(card)
+    def answer(self, actual: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        mask, names = _mask(_logits(actual), frame), mask_classes(card)
         counts = (mask.flatten() - NO_CLASS).bincount(minlength=2)[1:].sort(descending=True, stable=True)
         pairs = zip(counts.values.tolist()[: top or 5], counts.indices.tolist(), strict=False)
         shares = [{"class": names[number], "share": count / mask.numel()} for count, number in pairs if count]

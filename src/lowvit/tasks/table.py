@@ -5,8 +5,8 @@ import re
 from torch import nn
 
 from lowvit.errors import LowvitError
+from lowvit.models.architectures.transformers_models import is_transformers_model, task_name
 from lowvit.models.card import Card
-from lowvit.models.libraries.transformers_models import is_transformers_model, task_name
 from lowvit.quant.running import LOGITS, Outputs
 from lowvit.tasks.boxes import Boxes, SigmoidBoxes
 from lowvit.tasks.classes import Classes, IndependentLabels
@@ -35,10 +35,10 @@ def task_of(card: Card) -> Task:
     return _task(card.task or {0: "features", 1: "values"}.get(len(card.classes), "classes"), card.architecture)
 
 
-def task_for(model: nn.Module, found: Outputs) -> Task:
+def task_for(model: nn.Module, actual: Outputs) -> Task:
     """For any module, given what it returns. One that has no card is a classifier if it gives only logits."""
-    is_logits = list(found) == [LOGITS] and found[LOGITS].ndim == 2 and found[LOGITS].shape[1] > 1
-    task = task_named("classes" if is_logits else "depth" if DEPTH in found else "features")
+    is_logits = list(actual) == [LOGITS] and actual[LOGITS].ndim == 2 and actual[LOGITS].shape[1] > 1
+    task = task_named("classes" if is_logits else "depth" if DEPTH in actual else "features")
     if card := vars(model).get("card"):
         task = task_of(card)
     elif is_transformers_model(model):

@@ -49,7 +49,7 @@ class BlindScore(NamedTuple):
 
 
 class Task(ABC):
-    """``found`` is what a model gave for a batch, and ``wanted`` what its float model or teacher gave."""
+    """``actual`` is what a model gave for a batch, and ``expected`` what its float model or teacher gave."""
 
     name: ClassVar[str]
     columns: ClassVar[dict[str, Column]]
@@ -88,28 +88,28 @@ class Task(ABC):
         return ", ".join(f"{c.in_sentence} {c.show(score[name])}" for name, c in self.shown(score, brief=True).items())
 
     @abstractmethod
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
+    def loss(self, actual: Outputs, expected: Outputs, temperature: float) -> Tensor:
         """What training minimises."""
 
     @abstractmethod
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
         """For each image, the harm done. It is 0 for equal outputs."""
 
-    def steady_error(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def steady_error(self, actual: Outputs, expected: Outputs) -> Tensor:
         """For each image, a stand-in for the divergence that can be learned from few images."""
-        return self.divergence(found, wanted)
+        return self.divergence(actual, expected)
 
-    def errors(self, found: Outputs, wanted: Outputs) -> Tensor:
+    def errors(self, actual: Outputs, expected: Outputs) -> Tensor:
         """(images, kinds): those that must all be as small as another model's, for this one to be as good."""
-        return self.divergence(found, wanted)[:, None]
+        return self.divergence(actual, expected)[:, None]
 
     @abstractmethod
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
         """Random directions along which a squared change of the outputs estimates the divergence."""
 
     @abstractmethod
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Truth) -> Measures:
-        """What ``score`` needs of a batch. There are ``wanted`` outputs, true ``labels``, or both."""
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Truth) -> Measures:
+        """What ``score`` needs of a batch. There are ``expected`` outputs, true ``labels``, or both."""
 
     def score(self, measures: Measures, card: Card) -> Score:
         """From the measures of all images, in any order."""
@@ -143,7 +143,7 @@ class Task(ABC):
         return {}
 
     @abstractmethod
-    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+    def answer(self, actual: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
         """From the outputs for one photo, which are on the CPU and have no axis for the batch."""
 
     @abstractmethod

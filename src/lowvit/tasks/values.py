@@ -22,25 +22,25 @@ class Values(Task):
     prediction_columns = ("Output", "Value")
     divergence_title = "Squared error"
 
-    def divergence(self, found: Outputs, wanted: Outputs) -> Tensor:
-        return (found[LOGITS].float() - wanted[LOGITS].float()).square().mean(1)
+    def divergence(self, actual: Outputs, expected: Outputs) -> Tensor:
+        return (actual[LOGITS].float() - expected[LOGITS].float()).square().mean(1)
 
-    def loss(self, found: Outputs, wanted: Outputs, temperature: float) -> Tensor:
-        return self.divergence(found, wanted).mean()
+    def loss(self, actual: Outputs, expected: Outputs, temperature: float) -> Tensor:
+        return self.divergence(actual, expected).mean()
 
-    def directions(self, found: Outputs, generator: torch.Generator) -> Outputs:
-        return {LOGITS: noise_like(found[LOGITS], generator)}
+    def directions(self, actual: Outputs, generator: torch.Generator) -> Outputs:
+        return {LOGITS: noise_like(actual[LOGITS], generator)}
 
-    def measure(self, found: Outputs, wanted: Outputs | None, labels: Tensor | None) -> Measures:
-        assert wanted is not None
-        return {"loss": self.divergence(found, wanted), "wanted": wanted[LOGITS]}
+    def measure(self, actual: Outputs, expected: Outputs | None, labels: Tensor | None) -> Measures:
+        assert expected is not None
+        return {"loss": self.divergence(actual, expected), "wanted": expected[LOGITS]}
 
     def score(self, measures: Measures, card: Card) -> Score:
         loss, spread = mean(measures["loss"]), measures["wanted"].double().var(0, correction=0).mean().item()
         return {"explained": 100 * (1 - loss / max(spread, 1e-20)), "loss": loss}
 
-    def answer(self, found: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
-        pairs = zip(card.classes, found[LOGITS].tolist(), strict=True)
+    def answer(self, actual: Outputs, card: Card, frame: Frame, top: int | None) -> Answer:
+        pairs = zip(card.classes, actual[LOGITS].tolist(), strict=True)
         return {"predictions": [{"class": name, "value": value} for name, value in pairs]}
 
     def prediction_rows(self, answer: Answer) -> list[tuple[str, ...]]:

@@ -95,10 +95,10 @@ def evaluate_each(
             stack.enter_context(evaluating(model.to(device)))
         for x, labels in views(card):
             seen = {model: next(judge_views)[0] if judge_views and model is judge else x for model in batches}
-            found = {model: finite_outputs(outputs(model, seen[model])) for model in batches}
+            actual = {model: finite_outputs(outputs(model, seen[model])) for model in batches}
             for model, own in batches.items():
-                wanted = None if judge is None else found[judge]
-                measures = task.measure(found[model], wanted, labels)
+                expected = None if judge is None else actual[judge]
+                measures = task.measure(actual[model], expected, labels)
                 own.append({name: values.to("cpu", copy=True) for name, values in measures.items()})
             progress.update(len(x) * ranks)
     return [_score(task, card, batches[model], batches[model if judge is None else judge]) for model in models]

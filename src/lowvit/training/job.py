@@ -1,6 +1,7 @@
 """Everything that ``lowvit train`` was asked, as one flat set of options."""
 
-from dataclasses import dataclass, fields, replace
+from collections import defaultdict
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
 
@@ -12,46 +13,17 @@ from lowvit.data.mixup import MixupOptions
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, check_range, flag
 from lowvit.options import options_from
-from lowvit.paths import moved_along
 from lowvit.quant.options import QuantOptions
 from lowvit.stepping.averaging import AveragingOptions
 from lowvit.stepping.constraints import ConstraintOptions
 from lowvit.stepping.optimizer import OptimizerOptions
 from lowvit.stepping.schedule import ScheduleOptions
-from lowvit.training.run.state import RunState
+from lowvit.training.idle_options import changed, idle_options, refused_options
 from lowvit.training.source_model import ModelOptions
 from lowvit.training.teachers import TeacherOptions
 
-# Options that leave the result alone, up to rounding, and so may change when a run resumes.
-_FREE = (
-    "out resume data val_data image_root labels workers skip_unreadable download compile grad_accum_steps "
-    "exact_gradients save_every log_every preview_every keep_every trust_code label_column label_separator merge_rows "
-    "val_interval"
-)
-_MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # each a name or a path
+MODELS = ("model", "teacher", "finetune", "checkpoint", "classes")  # options that are a name or a path
 _MIXES = ("mixup", "cutmix", "cutmix_minmax")
-# Options that do nothing unless one of some others is given.
-_NEEDS = {
-    "calib calib_images calib_steps rotate mix step_lr fixed_steps scale_step_grads": ("wbits", "abits"),
-    "float_lr feature_weight": ("wbits", "abits"),
-    "reg freeze_above fixed_codes exact_gradients": ("wbits", "bits"),
-    "reg_weight": ("reg",),
-    "trust_code": ("teacher",),
-    "freeze_from": ("freeze_above",),
-    "bitops_budget bitops_scaler settle_widths_at": ("learn_widths",),
-    "temperature task_loss_weight": ("wbits", "abits", "teacher", "labels"),
-    "lr_noise_pct lr_noise_std": ("lr_noise",),
-    "warmup_lr warmup_prefix": ("warmup_epochs",),
-    "lr_cycle_mul lr_cycle_decay": ("lr_cycle_limit",),
-    "mixup_prob mixup_switch_prob mixup_mode mixup_off_epoch": _MIXES,
-    "model_ema_decay model_ema_warmup": ("model_ema",),
-}
-# Options that another leaves nothing to do. That is only a notice, so that one config serves with and without it.
-_IDLE_WITH = {"fixed_steps": "step_lr scale_step_grads", "classifier_only": "drop drop_path"}
-_FOR_STEPS = (
-    "batch_size grad_accum_steps compile exact_gradients save_every log_every preview_every keep_every "
-    "val_interval classifier_only drop drop_path"
-)
 
 
 @dataclass(frozen=True)
@@ -95,11 +67,6 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _changed(*groups: Any) -> list[str]:
-    """The options that are not at their defaults."""
-    return [f.name for group in groups for f in fields(group) if getattr(group, f.name) != f.default]
-
-
 @dataclass(frozen=True)
 class Resolved:
     """The options that have no default until the model and the data are known."""
@@ -127,11 +94,6 @@ class Job:
     averaging: AveragingOptions
 
     def __post_init__(self) -> None:
-        changed = set(_changed(*vars(self).values()))
-        for names, needed in _NEEDS.items():
-            for name in changed.intersection(names.split()):
-                if changed.isdisjoint(needed):
-                    raise LowvitError(f"{flag(name)} does nothing without {' or '.join(map(flag, needed))}.")
         if self.teaching.labels and self.crop != CropOptions():
             raise LowvitError("--labels fixes the crops. Give --min-area and --hflip to `lowvit label`.")
         changes = vars(self.augment) | {name: getattr(self.mixup, name) for name in _MIXES}
@@ -140,8 +102,6 @@ class Job:
                 f"Stored labels were made without {' and '.join(map(flag, unfit))}, and would not fit the changed "
                 "crops. Give --teacher in place of --labels."
             )
-        if self.teaching.smoothing and not (self.is_supervised or self.teaching.task_loss_weight):
-            raise LowvitError("--smoothing is for the true labels, which a teacher replaces. Add --task-loss-weight.")
         if (self.run.keep_every or 0) % (self.run.val_interval or 1):
             raise LowvitError("Snapshots are kept after a validation. Make --keep-every a multiple of --val-interval.")
         if self.model.act_layer and self.quant.active and not self.teaching.given:
@@ -170,35 +130,31 @@ class Job:
         """From plain values by option name. An option that is absent or None takes its default."""
         return cls(*options_from("train", options, *get_type_hints(cls).values()))
 
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """As plain values, of the options that have one."""
+        own = (field for group in get_type_hints(cls).values() for field in fields(group))
+        return {field.name: _plain(field.default) for field in own if field.default is not MISSING}
+
     def check_new(self) -> None:
-        """Checks for a new run alone: one of format version 1 may have begun with such options, and still resumes."""
-        self.schedule.check_new()
-        for message in self.quant.without_effect().values():
-            raise LowvitError(message)
-        if self.run.exact_gradients and self.run.compile is False:  # but a run whose compiling failed resumes so
-            raise LowvitError("--exact-gradients does nothing with --no-compile, where they are always exact.")
+        """Checks for a new run. One that has begun goes on with whatever options it has."""
+        check_range(self.schedule, 0, fields="decay_milestones decay_factors lr_cycle_decay")
+        check_range(self.schedule, 0, 1, fields="lr_noise")
         if self.model.classifier_only and self.quant.learn_widths != "none":
             raise LowvitError("--classifier-only freezes the widths that --learn-widths would train. Give one of them.")
-        for cause, names in self._idle().items():
-            if names:
-                log.warning("With %s, these have no effect: %s.", cause, ", ".join(map(flag, names)))
-
-    def _idle(self) -> dict[str, list[str]]:
-        """Under a flag, the options that it leaves nothing to do."""
-        changed = _changed(*vars(self).values())
-        if self.schedule.epochs:
-            given = {cause: names.split() for cause, names in _IDLE_WITH.items() if cause in changed}
-            return {flag(cause): [name for name in names if name in changed] for cause, names in given.items()}
-        groups: tuple = self.teaching, self.crop, self.augment, self.mixup
-        groups += self.optimizer, self.schedule, self.constraints, self.averaging
-        # A teacher still scores a float model on unlabelled images.
-        idle = {*_changed(*groups), *_FOR_STEPS.split()} - {"epochs", *["teacher"] * (not self.quant.active)}
-        return {"--epochs 0": [name for name in changed if name in idle]}
+        given = changed(*vars(self).values())
+        refused, idle, notices = refused_options(given), idle_options(given), defaultdict(list)
+        for name in filter(idle.__contains__, given):
+            if name in refused:
+                raise LowvitError(refused[name])
+            notices[idle[name].reason].append(flag(name))
+        for cause, flags in notices.items():
+            log.warning("With %s, these have no effect: %s.", cause, ", ".join(flags))
 
     def flat(self) -> dict[str, Any]:
         """Plain values by option name, with paths made absolute."""
         values = {name: _plain(value) for group in vars(self).values() for name, value in vars(group).items()}
-        paths = {name: Path(values[name]) for name in _MODELS if values[name]}
+        paths = {name: Path(values[name]) for name in MODELS if values[name]}
         return values | {name: _plain(path) for name, path in paths.items() if path.exists()}
 
     def filled(self, values: dict[str, Any]) -> "Job":
@@ -214,31 +170,3 @@ class Job:
         batch, crops, lr = self.run.batch_size, self.teaching.num_crops, self.optimizer.lr
         assert batch and crops and lr
         return Resolved(batch, crops, lr, self.teaching.feature_weight or 0.0)  # a float run has no features to match
-
-    def _earlier(self, name: str, state: RunState) -> Any:
-        """An option that is newer than the run had its default."""
-        defaults = (_plain(f.default) for group in vars(self).values() for f in fields(group) if f.name == name)
-        return state.options.get(name, next(defaults))
-
-    def _agrees(self, name: str, value: Any, state: RunState) -> bool:
-        earlier = self._earlier(name, state)
-        if name in _FREE.split() or value == earlier or (value is None and name in state.chosen):
-            return True
-        if name not in _MODELS or not (value and earlier):
-            return False
-        if name == "teacher" and state.teacher_digest:  # it is known by its weights
-            return True
-        return Path(value).resolve() in (Path(earlier), moved_along(earlier, state.options["out"], self.run.out))
-
-    def check_continues(self, state: RunState) -> None:
-        """Fail unless this asks for the run that left ``state``."""
-        differences = [
-            f"{flag(name)} was {self._earlier(name, state)} and is now {value}"
-            for name, value in self.flat().items()
-            if not self._agrees(name, value, state)
-        ]
-        if differences:
-            raise LowvitError(
-                f"The run in {self.run.out} has other options: {'; '.join(differences)}. Resume with its "
-                "config.yaml, or choose another --out."
-            )

@@ -16,16 +16,18 @@ from lowvit.data.crops import BOX_UNIT, CropOptions, Cropper, cut, stack
 from lowvit.data.labels import store
 from lowvit.data.labels.codecs import Codec, LabelType
 from lowvit.data.labels.fkd import FkdFolder
+from lowvit.data.labels.manifest import Manifest
+from lowvit.data.labels.migration import earlier_digest
 from lowvit.data.labels.opening import identity, read_as
+from lowvit.data.labels.shard import Shard
 from lowvit.data.prefetch import prefetch
 from lowvit.data.sources.images import ImageSet
 from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, check_range
-from lowvit.export.exported import ExportedModel
 from lowvit.models.card import Normalize, Preprocessing, card_of
 from lowvit.quant.finite import finite_output
 from lowvit.tasks.table import task_of
-from lowvit.training.run.digest import model_digest, model_digest_version_1
+from lowvit.training.run.digest import model_digest
 
 
 @dataclass(frozen=True)
@@ -66,39 +68,28 @@ class _Views:
         return records, stack(views, self.preprocessing)
 
 
-def _teacher_digest(teacher: nn.Module, out: Path) -> str:
-    """In the form that the store in ``out`` has, if there is one."""
-    if not (out / store.MANIFEST).exists() or store.read_manifest(out).version > 1:
-        return model_digest(teacher)
-    if isinstance(teacher, ExportedModel):
-        log.warning("%s does not record its ONNX teacher's weights. If they have changed, use a new --out.", out)
-    return model_digest_version_1(teacher)
-
-
-def _fill(
-    out: Path, manifest: store.Manifest, images: ImageSet, make: Callable[[list[int]], Iterator[np.ndarray]]
-) -> None:
+def _fill(out: Path, manifest: Manifest, images: ImageSet, make: Callable[[list[range]], Iterator[np.ndarray]]) -> None:
     """Write this rank's share of the missing shards. ``make`` yields their records, some images at a time."""
     with ExitStack() as stack:
 
-        def start() -> tuple[store.Manifest, list[int]]:
+        def start() -> list[Shard]:
             stack.enter_context(files.exclusive(out, "shard-"))
             return store.start(out, manifest, images)
 
-        manifest, missing = distributed.on_first(start)
+        missing = distributed.on_first(start)
         if len(missing) < manifest.shards:
             log.warning(
                 "%d of the %d shards in %s are already done.", manifest.shards - len(missing), manifest.shards, out
             )
         mine = missing[distributed.rank() :: distributed.world_size()]
-        pieces = make(mine)
-        with bar("Labelling", sum(len(manifest.members(s)) for s in mine) * manifest.crops, "crops") as progress:
+        pieces = make([shard.members for shard in mine])
+        with bar("Labelling", sum(len(s.members) for s in mine) * manifest.crops, "crops") as progress:
             for shard in mine:
                 parts: list[np.ndarray] = []
-                while sum(map(len, parts)) < len(manifest.members(shard)):
+                while sum(map(len, parts)) < len(shard.members):
                     parts.append(next(pieces))
                     progress.update(parts[-1].size)
-                store.Shard(out, manifest, shard).write(np.concatenate(parts))
+                shard.write(np.concatenate(parts))
         distributed.summed(torch.zeros(1))  # the lock is held until every rank is done
 
 
@@ -113,7 +104,7 @@ def label(
     crop: CropOptions,
     data: DataOptions,
     device: torch.device,
-) -> store.Manifest:
+) -> Manifest:
     card, cropper = card_of(teacher), crop.for_images(images, card_of(teacher).preprocessing.size)
     if not card.classes:
         raise LowvitError(f"{name} has no classifier. Give it one first, with `lowvit train` in float.")
@@ -121,9 +112,9 @@ def label(
         raise LowvitError(
             f"Stored labels hold one class an image, which is not what {name} gives. Train with --teacher."
         )
-    manifest = store.Manifest(
+    manifest = Manifest(
         teacher=name,
-        teacher_digest=_teacher_digest(teacher, out),
+        teacher_digest=earlier_digest(teacher, out) or model_digest(teacher),
         classes=list(card.classes),
         num_classes=len(card.classes),
         label_type=options.label_type or "marginal_smoothing_k5",
@@ -141,8 +132,8 @@ def label(
     batch = inference_batch(card.preprocessing, device)
     step = max(batch // options.crops, 1)
 
-    def make(shards: list[int]) -> Iterator[np.ndarray]:
-        keys = [m[start : start + step] for m in map(manifest.members, shards) for start in range(0, len(m), step)]
+    def make(shards: list[range]) -> Iterator[np.ndarray]:
+        keys = [m[start : start + step] for m in shards for start in range(0, len(m), step)]
         for records, pixels in prefetch(views, keys, data.workers):
             if len(pixels):
                 with devices.mixed_precision(device):
@@ -160,10 +151,10 @@ def label(
 
 def convert_fkd(
     folder: Path, images: ImageSet, out: Path, classes: int, kind: str | None, workers: int | None
-) -> store.Manifest:
+) -> Manifest:
     source = FkdFolder(folder, images, classes)
     read_as(source, kind)
-    manifest = store.Manifest(
+    manifest = Manifest(
         teacher=f"FKD folder {folder.resolve().name}",
         teacher_digest=identity(source, images),
         classes=[],
@@ -179,8 +170,8 @@ def convert_fkd(
         fingerprint=images.fingerprint(),
     )
 
-    def make(shards: list[int]) -> Iterator[np.ndarray]:
-        indices = [index for shard in shards for index in manifest.members(shard)]
+    def make(shards: list[range]) -> Iterator[np.ndarray]:
+        indices = [index for shard in shards for index in shard]
         return (records[None] for records in prefetch(source.records, indices, workers))
 
     _fill(out, manifest, images, make)

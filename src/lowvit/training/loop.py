@@ -33,7 +33,7 @@ from lowvit.training.run.state import RunState, Summary, is_worse, keeps_up
 Scorer = Callable[[nn.Module], Score]
 
 
-class Chooser(NamedTuple):
+class Selector(NamedTuple):
     """Scores checkpoints on held-back training images, so that no choice flatters the validation score."""
 
     score: Scorer
@@ -42,10 +42,16 @@ class Chooser(NamedTuple):
 
 class Loop:
     def __init__(
-        self, stepper: Stepper, score: Scorer, chooser: Chooser | None, options: RunOptions, batch: int, state: RunState
+        self,
+        stepper: Stepper,
+        score: Scorer,
+        selector: Selector | None,
+        options: RunOptions,
+        batch: int,
+        state: RunState,
     ) -> None:
         """``state`` is what the last checkpoint held beside the model. Its step and scores are kept up to date."""
-        self.stepper, self.score, self.chooser, self.options, self.state = stepper, score, chooser, options, state
+        self.stepper, self.score, self.selector, self.options, self.state = stepper, score, selector, options, state
         self.model, self.folder, self.batch = stepper.model, options.out, batch
         self.steps, self.epoch_steps = stepper.schedule.steps, stepper.schedule.epoch_steps
         self.log_every = options.log_every or self.batch * min(max(self.steps // 20, 1), 20)
@@ -103,13 +109,13 @@ class Loop:
     def _write_summary(self) -> None:
         distributed.on_first(lambda: files.write_json(self.folder / run_folder.SUMMARY, self.summary()))
 
-    def _is_chosen(self, score: Score) -> bool:
+    def _is_best(self, score: Score) -> bool:
         state, summary = self.state, self.summary()
-        if state.held_back is None:
+        if state.selects_on_validation:
             return "best" not in state.scores or not is_worse(score, state.scores["best"], summary)
-        if self.chooser is None:
+        if self.selector is None:
             return True
-        summary["labelled"] = self.chooser.labelled
+        summary["labelled"] = self.selector.labelled
         if state.peak is None or not is_worse(score, state.peak, summary):
             state.peak = numbers(score)
         return keeps_up(score, state.peak, summary)
@@ -125,9 +131,9 @@ class Loop:
         scores["last"] = score | {"step": self.step}
         trained = "start" in scores
         scores.setdefault("start", scores["last"])
-        judged = self.chooser.score(model) if self.chooser else score
+        judged = self.selector.score(model) if self.selector else score
         # Until learned widths are settled, the model may not keep to its budget.
-        if self.step >= self.stepper.constraints.settle_step and self._is_chosen(judged):
+        if self.step >= self.stepper.constraints.settle_step and self._is_best(judged):
             scores["best"] = scores["last"]
             self._write_model(BEST)
         self._write_summary()

@@ -35,7 +35,7 @@ from lowvit.paths import FLOAT, LAST
 from lowvit.quant.bitops import least_bitops
 from lowvit.quant.convert import plan_of
 from lowvit.quant.options import QuantOptions
-from lowvit.quant.targets import misfits
+from lowvit.quant.targets import unsupported
 from lowvit.stepping import rates
 from lowvit.stepping.averaging import default_decay
 from lowvit.stepping.constraints import default_budget
@@ -154,7 +154,7 @@ def _check_budget(job: Job, model: nn.Module) -> None:
 
 def _is_quantized_as(model: nn.Module, quant: QuantOptions) -> bool:
     """Whether ``quant`` asks for the model's own widths, and for nothing that it lacks."""
-    fits = not (quant.target and misfits(plan_of(model), quant.target))
+    fits = not (quant.target and unsupported(plan_of(model), quant.target))
     own = own_widths(model)
     if quant.bits and own.bits and abs(quant.bits - own.bits) <= _SAME_BITS:
         quant = replace(quant, bits=own.bits)
@@ -212,7 +212,6 @@ def create_run(
     quantize: Callable[[Job, nn.Module, ImageSet, torch.device], Calibrated] = quantize_model,
 ) -> None:
     """Write the run's folder as it is before the first step."""
-    job.check_new()
     torch.manual_seed(job.run.seed)
     model, untrained = open_source_model(job.model, training, job.is_supervised, job.teaching.given)
     check_widths_given(model, job.quant)
@@ -273,7 +272,6 @@ def create_run(
         reference_is_float=reference_is_float,
         step=job.run.start_epoch * epoch_steps(len(training), options["batch_size"]),
         scores={},
-        crops_in_turn=True,
         task=task.name,
         ranks_by_divergence=reference_is_float and job.copies_float,
         true_labels=labels_digest(training, validation),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,6 @@ from lowvit.calibration.importance import WEIGHING_ACTIVATIONS
 from lowvit.calibration.pipeline import FEWEST_TO_CHOOSE, Judge, rough, scaled
 from lowvit.calibration.rounding.curvature import FACTORING, WEIGHING
 from lowvit.calibration.transforms.statistics import MEASURING
-from lowvit.checkpoint.container import ModelFile
 from lowvit.console import Stages, log, one_bar
 from lowvit.data.annotations.finding import annotated
 from lowvit.data.batches import batches_with_truth, centre_views
@@ -34,7 +33,7 @@ from lowvit.training.evaluation import EVALUATING
 from lowvit.training.job import Job
 from lowvit.training.new_run import Calibrated, create_run, quantize_model
 from lowvit.training.run import run_folder
-from lowvit.training.run.state import RunState, Summary
+from lowvit.training.run.state import Summary, read_state
 from lowvit.training.train import train_from_checkpoint
 
 Batches = list[tuple[Tensor, Truth]]
@@ -117,13 +116,10 @@ class _Quantizer:
 
 
 def _with_found_bits(job: Job) -> Job:
-    state = RunState.of(ModelFile.read(job.run.out / LAST))
-    if "bits" in state.chosen:
-        return replace(job, quant=replace(job.quant, bits=state.chosen["bits"]))
-    if "override" in state.options and "bits" not in state.options:  # a search of format version 2
-        widths = {name: state.options[name] for name in ("wbits", "abits")} | {"bits": None, "target": None}
-        return Job.of(job.flat() | widths | {name: state.options[name] for name in ("override", "calib")})
-    raise LowvitError(f"{job.run.out} already holds a run whose widths were given. Choose another --out.")
+    chosen = read_state(job.run.out).chosen
+    if "bits" not in chosen:
+        raise LowvitError(f"{job.run.out} already holds a run whose widths were given. Choose another --out.")
+    return Job.of(job.flat() | {name: value for name, value in chosen.items() if name in vars(job.quant)})
 
 
 def quantize_run(

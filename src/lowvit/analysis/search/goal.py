@@ -93,8 +93,8 @@ class Judge:
     def _outputs(self, model: nn.Module) -> list[Outputs]:
         return judged_outputs(model, [images for images, _ in self.batches])
 
-    def _measures(self, found: list[Outputs]) -> Measures:
-        return joined(list(map(self.task.measure, found, self.wanted, (labels for _, labels in self.batches))))
+    def _measures(self, actual: list[Outputs]) -> Measures:
+        return joined(list(map(self.task.measure, actual, self.wanted, (labels for _, labels in self.batches))))
 
     @devices.true_float32()
     @torch.no_grad()

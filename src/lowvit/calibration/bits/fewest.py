@@ -1,7 +1,7 @@
 """Find the fewest bits that keep a quality, in a few trials.
 
 A trial gives the share of the allowed error that it uses. That is the activations' floor, plus a multiple of the
-weights' forecast harm.
+weights' forecast error.
 """
 
 import bisect
@@ -17,7 +17,7 @@ _MOST_TRIALS = 5
 _AIM = 0.94  # of the limit, since a trial that just fails is wasted
 _CLOSE = 1.015  # the ratio of sizes between which no other is worth the time
 _FLOOR = 0.15  # of the limit, until two trials show it
-_FURTHEST = 16  # times the harm, from one trial to the next
+_FURTHEST = 16  # times the error, from one trial to the next
 _PROBE = 0.2  # bits
 _SLIGHT = 0.1  # of an error
 Trials = dict[float, float]  # shares, by bits
@@ -30,20 +30,20 @@ def best_of(trials: Trials) -> float:
 
 
 def _allowed_harm(points: list[tuple[float, float]]) -> float:
-    """``points`` are each trial's harm and share, the smallest harm first."""
+    """``points`` are each trial's forecast error and share, the smallest error first."""
     failing = next((index for index, (_, share) in enumerate(points) if share > 1), len(points))
     if 0 < failing < len(points):
         (low, under), (high, over) = points[failing - 1 : failing + 1]
         return low + (high - low) * max(_AIM - under, 0) / (over - under)
-    (harm, share), *others = points if failing == 0 else points[::-1]
+    (weight_error, share), *others = points if failing == 0 else points[::-1]
     floor = _FLOOR * min(share, 1)
-    if others and (slope := (others[0][1] - share) / ((others[0][0] - harm) or math.inf)) > 0:
-        floor = max(share - slope * harm, 0)
+    if others and (slope := (others[0][1] - share) / ((others[0][0] - weight_error) or math.inf)) > 0:
+        floor = max(share - slope * weight_error, 0)
     elif others and failing == 0:
         floor = share
     if floor >= _AIM:  # out of reach, so go to where more bits no longer help
-        return harm * min(_SLIGHT * floor / max(share - floor, 1e-30), 1 / 4)
-    return harm * min((_AIM - floor) / max(share - floor, 1e-30), _FURTHEST)
+        return weight_error * min(_SLIGHT * floor / max(share - floor, 1e-30), 1 / 4)
+    return weight_error * min((_AIM - floor) / max(share - floor, 1e-30), _FURTHEST)
 
 
 def next_bits(trials: Trials, forecast: Callable[[float], float]) -> float | None:
@@ -57,5 +57,5 @@ def next_bits(trials: Trials, forecast: Callable[[float], float]) -> float | Non
     bits = _CHOICES[bisect.bisect_left(_CHOICES, True, hi=len(_CHOICES) - 1, key=lambda b: forecast(b) <= allowed)]
     if passing and len(trials) == 1:  # it may be all floor, which only a second trial shows
         bits = min(bits, round(passing - _PROBE, 2))
-    is_known = any(math.isclose(forecast(bits), harm, rel_tol=0.01) for harm, _ in points)
+    is_known = any(math.isclose(forecast(bits), weight_error, rel_tol=0.01) for weight_error, _ in points)
     return None if is_known or len(trials) >= _MOST_TRIALS or (passing and _CLOSE * bits > passing) else bits

@@ -64,7 +64,7 @@ class Placer(ABC):
 
     @abstractmethod
     def forecast(self, bits: float) -> float:
-        """The harm that more bits could remove, up to a factor. It never rises with ``bits``."""
+        """The error that more bits could remove, up to a factor. It never rises with ``bits``."""
 
     @abstractmethod
     def _place(self, model: nn.Module, bits: float) -> Iterator[str]:
@@ -106,7 +106,7 @@ class Placer(ABC):
 
 
 class StepPlacer(Placer):
-    """For coded weights. Each row's step makes its weights add the same harm, which is the best trade for bits."""
+    """For coded weights. Each row's step makes its weights add the same error, which is the best trade for bits."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -167,14 +167,14 @@ class StepPlacer(Placer):
 
 
 class WidthPlacer(Placer):
-    """For formats that hold a whole width for each layer. The widening that removes most harm for a bit comes first."""
+    """For formats with a whole width for each layer. The widening that removes most error for a bit comes first."""
 
     def __init__(self, widths: Callable[[int], tuple[int, ...]], *args: Any) -> None:
         super().__init__(*args)
-        self.harms = {n: {bits: self._harm(n, bits) for bits in widths(w.numel())} for n, w in self.weights.items()}
+        self.errors = {n: {bits: self._error(n, bits) for bits in widths(w.numel())} for n, w in self.weights.items()}
         self.widenings = list(heapq.merge(*map(self._widenings, self.weights)))
 
-    def _harm(self, name: str, bits: int) -> float:
+    def _error(self, name: str, bits: int) -> float:
         weight, spec = self.weights[name], plan_of(self.model)[name].specs["weight"]
         rows = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)]
         fit_weight(trial := WeightQuantizer(replace(spec, bits=bits, groups=len(rows))).to(rows.device), rows)
@@ -183,9 +183,9 @@ class WidthPlacer(Placer):
         return (self.curvatures[name].row_costs @ weight.square().sum(1) * share * (1 + 8 * share)).item()
 
     def _widenings(self, name: str) -> Iterator[tuple[float, str, int, int]]:
-        harms = self.harms[name]
-        for narrow, wide in pairwise(harms):
-            yield (harms[wide] - harms[narrow]) / (wide - narrow) / self.weights[name].numel(), name, narrow, wide
+        errors = self.errors[name]
+        for narrow, wide in pairwise(errors):
+            yield (errors[wide] - errors[narrow]) / (wide - narrow) / self.weights[name].numel(), name, narrow, wide
 
     def _widths(self, bits: float) -> dict[str, int]:
         widths = dict.fromkeys(self.weights, MIN_LEARNED_BITS)
@@ -198,7 +198,7 @@ class WidthPlacer(Placer):
         return widths
 
     def forecast(self, bits: float) -> float:
-        return sum(self.harms[n][width] - min(self.harms[n].values()) for n, width in self._widths(bits).items())
+        return sum(self.errors[n][width] - min(self.errors[n].values()) for n, width in self._widths(bits).items())
 
     def _place(self, model: nn.Module, bits: float) -> Iterator[str]:
         for name, width in self._widths(bits).items():

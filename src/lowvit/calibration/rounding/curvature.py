@@ -11,7 +11,6 @@ from lowvit.calibration.rounding.covariance import Covariance
 from lowvit.calibration.rounding.two_sided import Feedback
 from lowvit.calibration.store import BlockStore
 from lowvit.console import bar, log, track
-from lowvit.devices import return_freed_memory
 from lowvit.quant.layers import QConv2d, Weighted
 from lowvit.quant.running import hooked
 from lowvit.tasks.task import Task
@@ -154,7 +153,6 @@ def measure_curvature(
             grads = backpropagate(model, chunks[index], task, generator, {}, of=list(embeddings.values()))
             for embedding, grad in zip(tokens.values(), grads, strict=True):
                 embedding.costs += (index >= embedding.done) * grad.square().mean(-1, keepdim=True) / images
-            return_freed_memory()
             if store and (index + 1) * _SAVES // len(chunks) > index * _SAVES // len(chunks):
                 for each in sums:
                     each.save(store, index + 1)

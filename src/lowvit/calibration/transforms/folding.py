@@ -53,7 +53,7 @@ class Trials:
         trial = copy.deepcopy(self.model)
         try:
             transform(trial)
-            found = [outputs(each, self.probe) for each in [trial, *([twin(trial)] if with_twin else [])]]
+            actual = [outputs(each, self.probe) for each in [trial, *([twin(trial)] if with_twin else [])]]
         except RuntimeError as error:
             if "shape" not in str(error) and "size" not in str(error):
                 raise
@@ -61,7 +61,7 @@ class Trials:
             return False
         for name, expected in self.expected.items():
             change, size = (
-                torch.stack([(own[name].float() - expected.float()).abs().max() for own in found]).max(),
+                torch.stack([(own[name].float() - expected.float()).abs().max() for own in actual]).max(),
                 expected.float().abs().max(),
             )
             if not change <= _TOLERANCE * size:

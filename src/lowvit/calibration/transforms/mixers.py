@@ -24,7 +24,7 @@ _BLOCKS = {64: 768, 32: _WIDE, 16: 0}  # each with the outputs from which it cos
 
 
 @dataclass(frozen=True)
-class Chosen:
+class MixerParameters:
     block: Any
     scale: Tensor | None = None
     shift: Tensor | None = None
@@ -67,7 +67,7 @@ def edge_layers(model: nn.Module, plan: Plan) -> list[str]:
     return [name for name in layers if plan[name].role in ("basis", "classifier") and "input" in plan[name].specs]
 
 
-def pixel_mixers(model: nn.Module, plan: Plan, images: Tensor) -> dict[str, Chosen]:
+def pixel_mixers(model: nn.Module, plan: Plan, images: Tensor) -> dict[str, MixerParameters]:
     """For a patch embedding: undo the normalisation, so that its 8-bit codes are the pixels, with no error."""
     stems = {
         layer: name
@@ -82,14 +82,14 @@ def pixel_mixers(model: nn.Module, plan: Plan, images: Tensor) -> dict[str, Chos
             low, high = images.amin((0, 2, 3)), images.amax((0, 2, 3))
             if (spans := high - low).all():
                 scale = spans.mean() / spans
-                chosen[stems[layer]] = Chosen(1, scale, -low * scale - spans.mean() * 128 / 255)
+                chosen[stems[layer]] = MixerParameters(1, scale, -low * scale - spans.mean() * 128 / 255)
 
     with hooked(stems, before=see):
         outputs(model, images[:1].clone())
     return chosen
 
 
-def _choose(layer: Any, channels: Channels, generator: torch.Generator) -> Chosen:
+def _choose(layer: Any, channels: Channels, generator: torch.Generator) -> MixerParameters:
     is_centred = layer.bias is not None
     scale = best_factors(channels.spread(is_centred).flatten(), channels.cost.flatten()).float()
     # The weights keep their size, which the default learning rate follows.
@@ -98,9 +98,9 @@ def _choose(layer: Any, channels: Channels, generator: torch.Generator) -> Chose
     block = math.gcd(layer.in_features, max(size for size, least in _BLOCKS.items() if layer.out_features >= least))
     if block > 1:  # without signs, what the channels have in common would pile up in the first of each block
         scale *= 2 * torch.randint(2, scale.shape, generator=generator).to(scale) - 1
-    return Chosen(block, scale, -scale * channels.mean.flatten().float() if is_centred else None)
+    return MixerParameters(block, scale, -scale * channels.mean.flatten().float() if is_centred else None)
 
 
-def choose_mixers(model: nn.Module, found: Statistics, seed: int) -> dict[str, Chosen]:
+def choose_mixers(model: nn.Module, found: Statistics, seed: int) -> dict[str, MixerParameters]:
     generator = torch.Generator().manual_seed(seed)
     return {name: _choose(model.get_submodule(name), channels, generator) for name, channels in found.inputs.items()}

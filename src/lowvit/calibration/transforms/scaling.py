@@ -7,7 +7,7 @@ The idea is SmoothQuant's (Xiao and others, 2023).
 import torch
 from torch import Tensor, nn
 
-from lowvit.calibration.transforms.mixers import Chosen, untied
+from lowvit.calibration.transforms.mixers import MixerParameters, untied
 from lowvit.quant.convert import Plan
 from lowvit.quant.running import hooked, outputs
 
@@ -28,7 +28,7 @@ def _shares(peaks: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> dict[str, Chosen]:
+def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> dict[str, MixerParameters]:
     names = {layer: name for name, layer in untied(model, plan).items() if getattr(layer, "groups", 1) == 1}
     bits = {
         layer: (spec.bits, plan[name].specs["weight"].bits if "weight" in plan[name].specs else 32)
@@ -55,5 +55,5 @@ def even_out_channels(model: nn.Module, plan: Plan, chunks: list[Tensor]) -> dic
         noise = {p: sum(_noise(flat, peak, squares[layer], half**-p, widths) for half in halves) for p in _POWERS}
         best = min(noise, key=noise.__getitem__)
         if noise[best] * _LEAST_GAIN < noise[0]:
-            chosen[names[layer]] = Chosen(1, _shares(peak) ** -best)
+            chosen[names[layer]] = MixerParameters(1, _shares(peak) ** -best)
     return chosen

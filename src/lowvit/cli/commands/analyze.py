@@ -10,7 +10,6 @@ from lowvit import devices, files, seals
 from lowvit.analysis.allocation import Allocator, overrides
 from lowvit.analysis.analyze import FILE, analyze
 from lowvit.analysis.recipe import quantizer_options
-from lowvit.checkpoint.container import ModelFile
 from lowvit.cli.config import MODEL, Config, section
 from lowvit.cli.tables import print_table
 from lowvit.data.sources.matching import relabel
@@ -20,12 +19,11 @@ from lowvit.errors import LowvitError, check_range
 from lowvit.export.sizes import SizedFormat, Sizes
 from lowvit.loading import float_model_of, load_torch_model
 from lowvit.models.card import card_of
-from lowvit.paths import LAST
 from lowvit.quant.bitops import bitops
 from lowvit.quant.convert import plan_of
 from lowvit.tasks.table import task_of
 from lowvit.tasks.task import Task
-from lowvit.training.run.state import RunState
+from lowvit.training.run.state import read_state
 
 _CONFIG = seals.Kind("a config from lowvit analyze", rb"\A# \S+ (G BitOps|bits a weight), \S+ MB")
 _WORST = 5
@@ -128,7 +126,7 @@ def command(
         raise LowvitError(f"{run} was not quantized from a float model. Make such a run with `lowvit quantize`.")
     if options.write_config:  # fail before the slow part
         seals.check_replaceable(options.write_config, _CONFIG)
-        kept = quantizer_options(RunState.of(ModelFile.read(run / LAST)).options, model, float_model)
+        kept = quantizer_options(read_state(run).options, model, float_model)
         _allocate(allocator := Allocator(model, defaultdict(float), Sizes(model, options.format)), kept, options)
     result = analyze(
         model, float_model, relabel(open_splits(data)[0], card_of(model)), options.images, data, devices.current()
@@ -137,7 +135,7 @@ def command(
     _print(result, task_of(card_of(model)))
     print(run / FILE)
     if options.write_config:
-        allocator.harm = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}
+        allocator.sensitivity = {row["name"]: row["kl"] for row in result["sensitivity"] if row["view"] == "quantizer"}
         config_values, cost = _allocate(allocator, kept, options)
         text = f"# {cost}\n# {seals.BLANK}\n" + yaml.safe_dump(config_values, sort_keys=False)
         seals.write(options.write_config, text.encode(), _CONFIG)

@@ -3,7 +3,6 @@ from typing import Annotated, Any
 
 from lowvit.analysis.size import megabytes
 from lowvit.analysis.verdict import run_chance_in_words, run_drop_in_words
-from lowvit.checkpoint.container import ModelFile
 from lowvit.cli.config import MODEL, OUTPUT, SETTINGS, Config
 from lowvit.cli.next_command import data_flags, print_next
 from lowvit.cli.tables import print_table
@@ -17,7 +16,7 @@ from lowvit.paths import FLOAT, LAST
 from lowvit.quant.convert import plan_of
 from lowvit.quant.entropy import is_coded
 from lowvit.training.run.run_folder import SUMMARY, read_summary
-from lowvit.training.run.state import RunState
+from lowvit.training.run.state import read_state
 
 
 def _exporter(name: str | None, out: Path) -> Exporter:
@@ -45,7 +44,7 @@ def _recall_run(run: Path, classes: int) -> dict[str, Any]:
     """Print how the run scored, and return its options. An export is sound without them."""
     try:
         summary = read_summary(run)
-        options = RunState.of(ModelFile.read(run / LAST)).options if (run / LAST).exists() else {}
+        options = read_state(run).options if (run / LAST).exists() else {}
     except LowvitError as error:
         log.warning("Leaving out the run's scores. %s", error)
         return {}

@@ -6,7 +6,7 @@ from lowvit import devices, distributed
 from lowvit.cli.config import SETTINGS, Config, TrustCode, section
 from lowvit.cli.launch import Processes, on_ranks
 from lowvit.data.crops import CropOptions
-from lowvit.data.labels.store import fingerprint_in
+from lowvit.data.labels.manifest import fingerprint_in
 from lowvit.data.sources import listing
 from lowvit.data.sources.matching import completed
 from lowvit.data.sources.options import DataOptions

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lowvit.data.labels.codecs import Codec
 from lowvit.data.labels.fkd import FkdFolder
-from lowvit.data.labels.store import MANIFEST, Store
+from lowvit.data.labels.manifest import MANIFEST
+from lowvit.data.labels.store import Store
 from lowvit.data.sources.images import ImageSet
 from lowvit.errors import LowvitError, some
 from lowvit.models.card import Card

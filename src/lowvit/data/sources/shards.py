@@ -4,8 +4,6 @@ import functools
 import hashlib
 import json
 import os
-import re
-import struct
 import tarfile
 from array import array
 from collections.abc import Iterator
@@ -26,59 +24,40 @@ from lowvit.data.sources.options import DataOptions
 from lowvit.errors import LowvitError, some
 
 _BLOCK = tarfile.BLOCKSIZE
-_HEADER = struct.Struct("100s24x12s20xc100x6s82x155s12x")  # name, size, kind, magic and the name's prefix
-_LONGEST_TEXT = 2**20  # of a label, a JSON file or an extended header
-_PAX_PATH = re.compile(rb"(?m)^\d+ path=(.*)$")
+_LONGEST_TEXT = 2**20  # of a label or a JSON file
+_Sample = dict[str, tuple[int, int]]  # for each extension, the start and the size of its content
 
 
-_Sample = dict[bytes, tuple[int, int]]  # for each extension, the start and the size of its content
-
-
-def _check_is_tar(file: BinaryIO, path: Path) -> None:
+def _members(file: BinaryIO, path: Path) -> Iterator[tarfile.TarInfo]:
     try:
-        tarfile.TarInfo.frombuf(file.read(_BLOCK), "utf-8", "surrogateescape")
-    except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
-        pass  # it is empty
-    except tarfile.HeaderError as error:
+        archive: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
+    except tarfile.ReadError as error:
         raise LowvitError(f"{path} is damaged or compressed. Give plain tar files, which gunzip makes.") from error
+    while (member := archive.next()) and member.size >= 0:
+        archive.members.clear()  # or it would keep them all
+        yield member
+    file.seek(archive.offset)
+    if member or any(file.read(_BLOCK)):  # tarfile takes a damaged header for the end
+        raise ValueError("it is cut short, or damaged")
 
 
-def _samples(file: BinaryIO, path: Path) -> Iterator[tuple[bytes, _Sample]]:
-    """Each with its name. tarfile would take minutes over a million, so it only vouches for the first header."""
-    _check_is_tar(file, path)
-    start, length, long_name, last_key, sample = 0, file.seek(0, os.SEEK_END), b"", b"", _Sample()
-    seen = set[bytes]()
-    while start < length:
-        file.seek(start)
-        name, octal, kind, magic, prefix = _HEADER.unpack(file.read(_BLOCK))
-        if not (name := name.rstrip(b"\0")):
-            break
-        size = int(octal.rstrip(b"\0 ") or b"0", 8)
-        if size < 0 or (start := start + _BLOCK) + size > length:
-            raise ValueError("it is cut short")
-        if kind in (b"x", b"L"):  # the next member's extended header
-            text = file.read(min(size, _LONGEST_TEXT))
-            long_name = text.rstrip(b"\0") if kind == b"L" else b"".join(_PAX_PATH.findall(text))
-        else:
-            if prefix[0] and magic == b"ustar\0":
-                name = prefix.rstrip(b"\0") + b"/" + name
-            folder, _, base = (long_name or name).rpartition(b"/")
-            (stem, _, extension), long_name = base.partition(b"."), b""
-            if stem and kind in (b"0", b"\0"):
-                if (key := (b"%s/%s" % (folder, stem)).removeprefix(b"./").lstrip(b"/")) != last_key:
-                    yield last_key, sample
-                    last_key, sample = key, {}
-                if (whole := b"%s.%s" % (key, extension.lower())) in seen:
-                    raise LowvitError(
-                        f"{path} has {quoted(os.fsdecode(whole))} twice. Make it again, with each name once."
-                    )
-                seen.add(whole)
-                sample[extension.lower()] = start, size
-            elif kind in (b"1", b"2") and is_image(os.fsdecode(base)):
-                raise LowvitError(
-                    f"{quoted(os.fsdecode(base))} in {path} is a link. Make it with tar -h --hard-dereference."
-                )
-        start += size + -size % _BLOCK
+def _samples(file: BinaryIO, path: Path) -> Iterator[tuple[str, _Sample]]:
+    """Each with its name."""
+    last_key, sample, seen = "", _Sample(), set[str]()
+    for member in _members(file, path):
+        folder, _, base = member.name.rpartition("/")
+        stem, _, extension = base.partition(".")
+        if (member.islnk() or member.issym() or member.issparse()) and is_image(base):
+            raise LowvitError(f"{quoted(base)} in {path} is a link or sparse. Make it with tar -h --hard-dereference.")
+        if not (stem and member.isreg()):
+            continue
+        if (key := f"{folder}/{stem}".removeprefix("./").lstrip("/")) != last_key:
+            yield last_key, sample
+            last_key, sample = key, {}
+        if (whole := f"{key}.{extension.lower()}") in seen:
+            raise LowvitError(f"{path} has {quoted(whole)} twice. Make it again, with each name once.")
+        seen.add(whole)
+        sample[extension.lower()] = member.offset_data, member.size
     yield last_key, sample
 
 
@@ -111,10 +90,10 @@ class Shards(Source):
         return decode(self._content(index), sufficient_side, upright, lambda: self.name(index))
 
 
-def _extensions(found: tuple[bytes, ...], path: Path, options: DataOptions) -> tuple[bytes | None, bytes | None]:
+def _extensions(present: tuple[str, ...], path: Path, options: DataOptions) -> tuple[str | None, str | None]:
     """Those of a sample's image and of its label."""
-    names, wanted = {os.fsdecode(extension)[-100:]: extension for extension in found}, options.image_column
-    images = [name for name in names if (name == wanted.lower().lstrip(".") if wanted else is_image(f".{name}"))]
+    names, column = {extension[-100:]: extension for extension in present}, options.image_column
+    images = [name for name in names if (name == column.lower().lstrip(".") if column else is_image(f".{name}"))]
     if len(images) > 1:
         raise LowvitError(f"A sample in {path} has several images: {some(images)}. Name one with --image-column.")
     if not images and "cls" in names and not any(is_unreadable_kind(f".{name}") for name in names):
@@ -145,12 +124,12 @@ def read_shards(paths: list[Path], options: DataOptions) -> ImageSet:
     places, cells, lost = array("q"), LabelCells(paths[0], options.label_separator), list[str]()
     for shard, path in enumerate(paths):
         extensions = functools.cache(functools.partial(_extensions, path=path, options=options))
-        unlabelled, imageless = set[bytes](), set[bytes]()
-        with files.reading(path, struct.error), path.open("rb") as file:
+        unlabelled, imageless = set[str](), set[str]()
+        with files.reading(path, tarfile.TarError), path.open("rb") as file:
             for key, sample in _samples(file, path):
                 image, holder = extensions(tuple(sample))
                 if image is None:
-                    lost += filter(is_unreadable_kind, (os.fsdecode(b"%s.%s" % (key, end)) for end in sample))
+                    lost += filter(is_unreadable_kind, (f"{key}.{end}" for end in sample))
                     if lost and not options.skip_unreadable:
                         raise unreadable(path, lost)
                     if holder:
@@ -164,12 +143,12 @@ def read_shards(paths: list[Path], options: DataOptions) -> ImageSet:
                     start, size = sample[holder]
                     file.seek(start)
                     label = file.read(min(size, _LONGEST_TEXT))
-                if label and holder == b"json":
+                if label and holder == "json":
                     label = _label_in(json.loads(label), path, options.label_column)
                 cells.add(label)
         if apart := unlabelled & imageless:
             raise LowvitError(
-                f"The image and the label of {quoted(os.fsdecode(min(apart)))} are apart in {path}. Make it with tar "
+                f"The image and the label of {quoted(min(apart))} are apart in {path}. Make it with tar "
                 "--sort=name, or pass --ignore-labels."
             )
     if lost:

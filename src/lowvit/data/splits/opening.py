@@ -129,7 +129,7 @@ def open_splits(
 
     training, part = opened("training", data.training), next(data.usable(), None)
     if part is None and data.candidates and begun_with() == training.fingerprint():
-        part = data.candidates[0]  # format version 1 validated on unlabelled images, and held nothing out
+        part = data.candidates[0]  # it began with all of the training images, so none can be held out now
     if part is None:
         training, validation = _hold_out(training)
     else:

@@ -125,7 +125,7 @@ def check_library(compiled: Model, program: Program, memory: Memory, model: nn.M
     by_pixel = {step.name for step in program.steps if isinstance(step, Convolution) and step.source.encoding}
     with ops.using(_Adopting(shadow, seen, by_pixel)):
         reference = outputs(shadow, image[None])
-    found, whole = compiled.named(stepper.floats), compiled(image.numpy())
+    actual, whole = compiled.named(stepper.floats), compiled(image.numpy())
     for name, expected in reference.items():
-        if not (is_close(torch.from_numpy(found[name]), expected[0]) and np.array_equal(found[name], whole[name])):
+        if not (is_close(torch.from_numpy(actual[name]), expected[0]) and np.array_equal(actual[name], whole[name])):
             raise failed(f"the output {name} differs from the model's")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
@@ -49,6 +50,14 @@ def check_kernels(lowered: Lowered) -> None:
         raise failed(f"ONNX Runtime runs {found} integer kernels for {lowered.integer_products} quantized products")
 
 
+def check_images_apart(lowered: Lowered, image: Tensor) -> None:
+    """That an image's outputs do not depend on the one beside it in a batch."""
+    session = open_session(lowered.proto.SerializeToString())
+    runs = [session.run(None, {INPUT: torch.stack([image, other]).numpy()}) for other in (image.flip(-1), -image)]
+    if not all(np.array_equal(one[0], other[0]) for one, other in zip(*runs, strict=True)):
+        raise failed("the images of a batch mix")
+
+
 class _StableTopK(TorchFunctionMode):
     """Among equal values, ONNX takes the first, and torch any. Detectors choose their queries so."""
 
@@ -69,10 +78,10 @@ class _Shadow:
             self.waiting[use.layer].append(use)
 
     def adopt(self, expected: Tensor, name: str, what: str) -> Tensor:
-        found = self.values[name]
-        if not is_close(found, expected):
+        actual = self.values[name]
+        if not is_close(actual, expected):
             raise failed(f"{what} differs from the model's")
-        return found
+        return actual
 
     def codes(self, operand: str, x: Tensor, exact: bool) -> Tensor:
         """The graph's quantized value of ``x``, once its codes prove to be in range and rightly rounded."""

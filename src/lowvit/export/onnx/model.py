@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowvit import files, seals
+from lowvit.checkpoint.migration import migrated_card
 from lowvit.errors import LowvitError, first_line
 from lowvit.export.exported import ExportedModel
 from lowvit.export.onnx import quant_nodes
@@ -57,7 +58,7 @@ class OnnxModel(ExportedModel):
             files.check_version(path, json.loads(stored["lowvit_version"]), VERSION)
             if "preprocessing" in stored:
                 known = stored.keys() & Card.__dataclass_fields__
-                self.card = Card.from_json({key: json.loads(stored[key]) for key in known}, path)
+                self.card = Card.from_json(migrated_card({key: json.loads(stored[key]) for key in known}), path)
         self.batch_size = proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value  # 0 if it is free
 
     def _run(self, images: Tensor) -> list[Tensor]:

@@ -14,7 +14,7 @@ from lowvit import seals
 from lowvit.console import log
 from lowvit.errors import LowvitError
 from lowvit.export.onnx import openvino
-from lowvit.export.onnx.check import Values, check_kernels, check_layers
+from lowvit.export.onnx.check import Values, check_images_apart, check_kernels, check_layers
 from lowvit.export.onnx.integer import IntegerLowering
 from lowvit.export.onnx.lowering import Lowered, Lowering
 from lowvit.export.onnx.model import KIND, metadata
@@ -26,7 +26,7 @@ from lowvit.models.card import Card
 from lowvit.quant.convert import plan_of
 from lowvit.quant.layers import quantized_weights
 from lowvit.quant.running import evaluating
-from lowvit.quant.targets import Target, misfits
+from lowvit.quant.targets import Target, unsupported
 
 LARGEST_BATCH = 32  # the check holds every layer's input for the whole batch
 _LARGE_ATTENTION = 10**8  # multiply-adds, past which its logits decide how much memory the check takes
@@ -70,7 +70,7 @@ def _dialect(format: str, model: nn.Module, batch_size: int | None) -> Dialect:
             f"--batch-size must be from 1 to {LARGEST_BATCH}, not {batch_size}. Leave it out for any size."
         )
     dialect = DIALECTS[format]
-    if dialect.target and (reasons := misfits(plan_of(model), dialect.target)):
+    if dialect.target and (reasons := unsupported(plan_of(model), dialect.target)):
         raise LowvitError(
             f"--format {format} cannot hold {reasons}. Make the model with `lowvit train --target {dialect.target}`"
             + (", or `lowvit quantize --format qdq`." if format == "qdq" else ".")
@@ -109,10 +109,13 @@ def write_checked(
             skeleton = export_skeleton(model, traced, dialect.opset, fixes_batch=bool(batch_size))
         except FixedBatch:
             log.warning("The model's code fixes the batch, so the file takes one image. --batch-size sets another.")
-            skeleton = export_skeleton(model, images := images[:1], dialect.opset, fixes_batch=True)
+            batch_size, images = 1, images[:1]
+            skeleton = export_skeleton(model, images, dialect.opset, fixes_batch=True)
         lowered = dialect.lowering(skeleton, model).lowered()
         onnx.helper.set_model_props(lowered.proto, metadata(card, format))
         check_layers(model, lowered, dialect.run(lowered, images))
+    if is_large and not batch_size:
+        check_images_apart(lowered, images[0])
     if dialect.lowering is IntegerLowering:
         check_kernels(lowered)
     if lowered.float_products:

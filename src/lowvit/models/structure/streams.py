@@ -51,8 +51,8 @@ def _is_dense(node: Node) -> bool:
 
 def _is_norm(node: Node) -> bool:
     module = node.call.module
-    is_plain = isinstance(module, nn.LayerNorm) and module.weight is not None and module.weight.ndim == 1
-    return node.op == NORM and is_plain
+    has_scale = isinstance(module, nn.LayerNorm) and module.weight is not None and module.weight.ndim == 1
+    return node.op == NORM and has_scale
 
 
 def _scaled_layer(node: Node, through: set[str]) -> tuple[Node, str | None] | None:

@@ -90,15 +90,15 @@ def twin(module: nn.Module) -> nn.Module:
     return copy
 
 
-def _is_plain(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
+def _is_ordinary_call(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
     shows_states = getattr(getattr(model, "config", None), "output_hidden_states", False)
     is_unset = all(name in _PLAIN or value is None or value is False for name, value in kwargs.items())
     return len(args) <= 1 and is_unset and not shows_states
 
 
 def _enter(model: nn.Module, method: str, is_root: bool, *args: Any, **kwargs: Any) -> Any:
-    is_plain = is_root and method == "forward" and _is_plain(model, args, kwargs)
-    if not (_calls.are_rotated or (is_plain and needs_no_twin(model))):
+    is_ordinary_call = is_root and method == "forward" and _is_ordinary_call(model, args, kwargs)
+    if not (_calls.are_rotated or (is_ordinary_call and needs_no_twin(model))):
         return getattr(twin(model), method)(*args, **kwargs)
     before = _calls.has_new_head
     _calls.has_new_head = not has_its_readers(model) if is_root else before

@@ -1,6 +1,6 @@
 // Reads weights.bin, which may come from anywhere. No step that passes can reach outside the weights, the image, the
 // outputs or the workspace, or overflow an int.
-#include "kernels/scalars.h" // only so that the operators compile
+#include "simd/scalars.h" // only so that the operators compile
 
 #include "operators.h"
 

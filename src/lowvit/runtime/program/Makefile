@@ -7,16 +7,13 @@ FLAGS += -fno-associative-math -fno-reciprocal-math
 FLAGS += $(if $(filter 0,$(THREADS)),-DLOWVIT_NO_THREADS,-pthread)
 
 MACHINE := $(shell $(CC) -dumpmachine)
-KERNELS = plain portable
-KERNELS += $(if $(filter x86_64% amd64%,$(MACHINE)),avx2 avx512)
-KERNELS += $(if $(filter aarch64% arm64%,$(MACHINE)),neon neon_dot neon_i8mm)
-# GCC for Windows needs these: see runtime/kernels/interface.h. Clang's name for the machine ends otherwise.
+ARCH = $(if $(filter x86_64% amd64%,$(MACHINE)),x86_64,$(if $(filter aarch64% arm64%,$(MACHINE)),aarch64,all))
+# Each set of kernels has a line `// build: ARCH FLAGS`.
+KERNELS := $(basename $(notdir $(shell grep -lE '^// build: (all|$(ARCH))' runtime/kernels/*.c)))
+$(foreach set,$(KERNELS),$(eval FOR_$(set) = $(shell sed -n 's|^// build: [^ ]*||p' runtime/kernels/$(set).c)))
+# GCC for Windows needs these: see runtime/simd/interface.h. Clang's name for the machine ends otherwise.
 UNALIGNED = -Wa,-muse-unaligned-vector-move -DUNALIGNED_MOVES
-FOR_x86 = $(if $(filter %-mingw32 %-cygwin %-msys,$(MACHINE)),$(UNALIGNED))
-FOR_avx2 = -mavx2 $(FOR_x86)
-FOR_avx512 = -mavx512f -mavx512bw -mavx512vnni $(FOR_x86)
-FOR_neon_dot = -march=armv8.2-a+dotprod
-FOR_neon_i8mm = -march=armv8.2-a+i8mm
+FLAGS += $(if $(filter x86_64%-mingw32 x86_64%-cygwin x86_64%-msys,$(MACHINE)),$(UNALIGNED))
 
 # ./run reads JPEG and PNG if their libraries link.
 links = $(shell echo 'int main(void) { return 0; }' | \

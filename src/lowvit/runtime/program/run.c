@@ -2,6 +2,7 @@
 #define _XOPEN_SOURCE 700
 #include <errno.h>
 #include <fcntl.h>
+#include <getopt.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +19,7 @@ static const char USAGE[] =
     "Usage: run [-t THREADS] [-k KERNELS] [-w WEIGHTS] [-n REPEATS] [-o FLOATS] IMAGE\n"
     "  IMAGE is a JPEG or a PNG of any size, or a binary PPM that is already resized and cropped\n"
     "  -t  threads to run on. Default: 1\n"
-    "  -k  plain, portable, avx2, avx512-vnni, neon, neon-dot or neon-i8mm. Default: the fastest that runs here\n"
+    "  -k  a set of kernels, such as portable, avx2 or neon. Default: the fastest that runs here\n"
     "  -w  the weights. Default: weights.bin beside this program\n"
     "  -n  run this often, and give the shortest time\n"
     "  -o  also write all outputs to this file, as float32. A file of another size is not replaced";
@@ -136,23 +137,22 @@ int main(int argc, char **argv) {
   static lowvit_pool pool;
   static float outputs[MODEL_OUTPUT_FLOATS];
   static void *workspace;
-  const char *path = NULL, *kernels = NULL, *floats_path = NULL, *image = NULL;
+  const char *path = NULL, *kernels = NULL, *floats_path = NULL;
   int threads = 1, repeats = 1;
-  for (int i = 1; i < argc; i++) {
-    const char *word = argv[i];
-    if (word[0] != '-' && !image)
-      image = word;
-    else if (!strcmp(word, "-h") || !strcmp(word, "--help"))
+  const struct option long_options[] = {{"help", no_argument, NULL, 'h'}, {0}};
+  opterr = 0;
+  for (int flag; (flag = getopt_long(argc, argv, "t:n:k:w:o:h", long_options, NULL)) != -1;)
+    if (flag == 'h')
       return puts(USAGE) < 0;
-    else if (word[0] != '-' || strlen(word) != 2 || !strchr("tkwno", word[1]) || ++i == argc)
-      fail("%s", USAGE);
-    else if (word[1] == 't' || word[1] == 'n')
-      *(word[1] == 't' ? &threads : &repeats) = positive(word[1], argv[i]);
+    else if (flag == 't' || flag == 'n')
+      *(flag == 't' ? &threads : &repeats) = positive((char)flag, optarg);
+    else if (flag == 'k' || flag == 'w' || flag == 'o')
+      *(flag == 'k' ? &kernels : flag == 'w' ? &path : &floats_path) = optarg;
     else
-      *(word[1] == 'k' ? &kernels : word[1] == 'w' ? &path : &floats_path) = argv[i];
-  }
-  if (!image)
+      fail("%s", USAGE);
+  if (optind != argc - 1)
     fail("%s", USAGE);
+  const char *image = argv[optind];
   if (floats_path)
     check_replaceable(floats_path);
   file = read_photo_file(image, MODEL_WIDTH, MODEL_HEIGHT);

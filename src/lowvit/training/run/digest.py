@@ -35,11 +35,3 @@ def labels_digest(*splits: ImageSet) -> str | None:
     if any(images.source.removed for images in splits):
         return None
     return hashlib.sha256(b"".join(images.labels.astype("<i4").tobytes() for images in splits)).hexdigest()
-
-
-def model_digest_version_1(model: nn.Module) -> str:
-    """As label stores of format version 1 have it. Of an ONNX file, it sees only the card."""
-    digest = hashlib.sha256(repr(card_of(model)).encode())
-    for tensor in model.state_dict().values():
-        digest.update(_bytes(tensor))
-    return digest.hexdigest()

@@ -10,9 +10,11 @@ from msgspec import Meta
 from lowvit import files
 from lowvit.checkpoint.container import ModelFile
 from lowvit.errors import LowvitError, some
+from lowvit.paths import LAST
 from lowvit.tasks.drop import Drop, drop_in
 from lowvit.tasks.table import task_named
 from lowvit.tasks.task import Score, Task
+from lowvit.training.run.migration import migrated
 
 
 class Summary(TypedDict):
@@ -86,24 +88,29 @@ class RunState:
     reference_is_float: bool
     step: Annotated[int, Meta(ge=0)]  # optimizer steps done
     scores: dict[str, Score]
+    validation_fingerprint: str | None
+    teacher_digest: str | None
+    true_labels: str | None  # their digest, since a table's may change while its images do not
+    task: str
+    ranks_by_divergence: bool  # which is far steadier than top-1, but only fair to a model that copies another
+    held_back: Annotated[int, Meta(ge=0)]  # training images that select the best checkpoint
+    selects_on_validation: bool = False
+    peak: Score | None = None  # the highest score on the held-back images
+    in_eval_mode: bool = False  # whether the model trains without dropout, and with BatchNorm's statistics fixed
+    int8: Score | None = None  # of the rival, with its bytes and float_bytes, in a run of lowvit quantize
     seconds: float = 0.0
     epoch_seconds: float = 0.0
     stepper: dict[str, Any] | None = None
-    # Format version 1 has none of the rest.
-    validation_fingerprint: str | None = None
-    teacher_digest: str | None = None
-    crops_in_turn: bool = False
-    task: str = "classes"
-    ranks_by_divergence: bool = False  # which is far steadier than top-1, but only fair to a model that copies another
-    true_labels: str | None = None  # their digest, since a table's may change while its images do not
-    # Format version 2 has none of the rest, and chooses by its validation images.
-    held_back: Annotated[int, Meta(ge=0)] | None = None  # training images that choose the best checkpoint
-    peak: Score | None = None  # the highest score on those
-    in_eval_mode: bool = False  # whether the model trains without dropout, and with BatchNorm's statistics fixed
-    int8: Score | None = None  # of the rival, with its bytes and float_bytes, in a run of lowvit quantize
 
-    @classmethod
-    def of(cls, file: ModelFile) -> "RunState":
-        state = files.typed(file.path, file.state(), cls)
-        check_scores(state.scores, state.task, file.path)
-        return state
+
+def read_last(run: Path) -> tuple[ModelFile, RunState]:
+    """A run's last checkpoint, and its state."""
+    with files.reading(path := run / LAST, KeyError, TypeError):
+        file, stored = migrated(ModelFile.read(path))
+    state = files.typed(path, stored, RunState)
+    check_scores(state.scores, state.task, path)
+    return file, state
+
+
+def read_state(run: Path) -> RunState:
+    return read_last(run)[1]

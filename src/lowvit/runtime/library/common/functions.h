@@ -2,7 +2,7 @@
 #ifndef LOWVIT_FUNCTIONS_H
 #define LOWVIT_FUNCTIONS_H
 
-#include "vectors.h"
+#include "../simd/vectors.h"
 
 enum { MOST_AHEAD = 64 }; // floats that may be worked on past the last
 

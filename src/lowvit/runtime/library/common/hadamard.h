@@ -2,7 +2,7 @@
 #ifndef LOWVIT_HADAMARD_H
 #define LOWVIT_HADAMARD_H
 
-#include "vectors.h"
+#include "../simd/vectors.h"
 
 // The stages that stay inside a vector.
 INLINE floats butterflies(floats x, int size) {

@@ -2,7 +2,7 @@
 #ifndef LOWVIT_PLACES_H
 #define LOWVIT_PLACES_H
 
-#include "vectors.h"
+#include "../simd/vectors.h"
 
 typedef struct {
   int first, end;

@@ -2,7 +2,7 @@
 #ifndef LOWVIT_PRODUCTS_H
 #define LOWVIT_PRODUCTS_H
 
-#include "vectors.h"
+#include "../simd/vectors.h"
 
 INLINE void tiles(product p, const uint8_t *codes, const int8_t *panel, int32_t *sums, int rows, int panels) {
   uint8_t *const prepared_rows = p.prepared_rows;

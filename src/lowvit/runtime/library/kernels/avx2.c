@@ -1,7 +1,8 @@
 // For x86-64 with AVX2.
+// build: x86_64 -mavx2
 #include <immintrin.h>
 
-#include "interface.h"
+#include "../simd/interface.h"
 
 enum { LANES = 8, TILE_ROWS = 6, TILE_PANELS = 1 };
 typedef float floats __attribute__((vector_size(32)));
@@ -46,7 +47,7 @@ INLINE words dot_bytes(words codes, words weights) {
 // A compiler would regroup the additions, and run out of registers.
 #define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
 
-#include "byte_pairs.h"
+#include "../simd/byte_pairs.h"
 
 #include "build.h"
 

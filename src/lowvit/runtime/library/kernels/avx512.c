@@ -1,7 +1,8 @@
 // For x86-64 with AVX-512 VNNI, where one instruction does 64 products at any width.
+// build: x86_64 -mavx512f -mavx512bw -mavx512vnni
 #include <immintrin.h>
 
-#include "interface.h"
+#include "../simd/interface.h"
 
 enum { LANES = 16, TILE_ROWS = 6, TILE_PANELS = 4 };
 typedef float floats __attribute__((vector_size(64)));

@@ -1,5 +1,6 @@
 // For 64-bit ARM without dot products, such as the Cortex-A53 and A72.
-#include "neon.h"
+// build: aarch64
+#include "../simd/neon.h"
 
 enum { TILE_ROWS = 2, TILE_PANELS = 1 };
 

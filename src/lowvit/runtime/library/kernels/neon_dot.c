@@ -1,5 +1,6 @@
 // For 64-bit ARM with dot products, such as the Cortex-A55 and A76.
-#include "neon.h"
+// build: aarch64 -march=armv8.2-a+dotprod
+#include "../simd/neon.h"
 
 enum { TILE_ROWS = 4, TILE_PANELS = 1 };
 

@@ -1,6 +1,7 @@
 // For 64-bit ARM with int8 matrix products, such as the Cortex-A510, A710 and Neoverse V1. One instruction multiplies
 // two rows by two columns, over two groups.
-#include "neon.h"
+// build: aarch64 -march=armv8.2-a+i8mm
+#include "../simd/neon.h"
 
 enum { TILE_ROWS = 6, TILE_PANELS = 1, ROW_PAIRS = TILE_ROWS / 2, COLUMN_PAIRS = PANEL / 2 };
 

@@ -1,5 +1,6 @@
 // For a compiler without vector types.
-#include "scalars.h"
+// build: all
+#include "../simd/scalars.h"
 
 #include "build.h"
 

@@ -1,7 +1,8 @@
 // For any little-endian processor that GCC or Clang compiles for, and for WebAssembly.
-#include "vector_types.h"
+// build: all
+#include "../simd/vector_types.h"
 
-#include "half_pairs.h"
+#include "../simd/half_pairs.h"
 
 INLINE void prepare(const product *p, int8_t *panel) { prepare_halves(p, panel); }
 INLINE void prepare_row(const product *p, const uint8_t *codes, uint8_t *to) { prepare_halves_row(p, codes, to); }

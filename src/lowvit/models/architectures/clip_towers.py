@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lowvit import files
 from lowvit.errors import LowvitError, optional
 from lowvit.models.card import Card, Preprocessing
-from lowvit.models.libraries.processors import pair
+from lowvit.models.folders.processors import pair
 
 ARCHITECTURE, CONFIG = "open_clip", "open_clip_config.json"
 WEIGHTS = "open_clip_model.safetensors", "open_clip_pytorch_model.bin"

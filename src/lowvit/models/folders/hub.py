@@ -9,7 +9,8 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from lowvit.errors import LowvitError, first_line
 from lowvit.files import read_json
-from lowvit.models.libraries import adapters, clip_towers
+from lowvit.models.architectures import clip_towers
+from lowvit.models.folders import adapters
 
 _WHOLE = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Each library's config, and the names that its weights may have.

@@ -1,4 +1,4 @@
-// What a set of kernels starts from. It defines the following, and then includes build.h.
+// What a set of kernels starts from. It defines the following, and then includes kernels/build.h.
 //
 //   LANES, floats, words                        vectors of that many floats and uint32_t, with C's operators
 //   splat, smaller, larger, swapped,            as in scalars.h

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from lowvit.console import log
 from lowvit.errors import LowvitError, suggestion
 from lowvit.files import read_json
-from lowvit.models.build import build, from_timm, load_weights, misfits, trial_run
+from lowvit.models.architectures import clip_towers, hf_vit, transformers_models
+from lowvit.models.build import build, from_timm, load_weights, mismatches, trial_run
 from lowvit.models.card import Card, card_of, with_card
-from lowvit.models.libraries import adapters, clip_towers, hf_vit, transformers_models
-from lowvit.models.libraries.hub import CONFIGS, download
-from lowvit.models.libraries.processors import has_processor, preprocessing_in, reduces_labels
+from lowvit.models.folders import adapters
+from lowvit.models.folders.hub import CONFIGS, download
+from lowvit.models.folders.processors import has_processor, preprocessing_in, reduces_labels
 from lowvit.models.limits import check_size
 from lowvit.quant.finite import check_finite
 
@@ -119,7 +120,7 @@ def _read(folder: Path, settings: dict[str, Any], changes: Changes) -> Any:
     unexpected = [key for key in unexpected if "pooler.dense." not in key]  # a classifier that reads no pooler
     faults = missing, unexpected, [key for key, *_ in report["mismatched_keys"]]
     spared = (*_UNREAD, *["classifier."] * bool(adapter and "classifier.weight" in adapter.weights))
-    if listed := misfits(*(sorted(k for k in keys if not any(word in k for word in spared)) for keys in faults)):
+    if listed := mismatches(*(sorted(k for k in keys if not any(word in k for word in spared)) for keys in faults)):
         source = "The checkpoint's weights do not fit the" if weights else f"The weights in {folder} do not fit its"
         raise LowvitError(f"{source} {name} ({listed}). Check its config.json.")
     if adapter:

@@ -1,6 +1,6 @@
 // A tile for a processor that can multiply 16-bit numbers and add them in pairs: `dot_halves`. `halves_from` loads
 // bytes as such numbers.
-#include "../common/vectors.h"
+#include "vectors.h"
 
 typedef uint16_t halves __attribute__((vector_size(sizeof(words))));
 typedef int16_t signed_halves __attribute__((vector_size(sizeof(words))));

@@ -17,9 +17,9 @@ from timm.models import (
 from torch import Tensor, nn
 
 from lowvit.errors import LowvitError
+from lowvit.models.architectures.transformers_models import class_names, task_name
 from lowvit.models.card import Card, Preprocessing
-from lowvit.models.libraries.processors import pair
-from lowvit.models.libraries.transformers_models import class_names, task_name
+from lowvit.models.folders.processors import pair
 from lowvit.models.limits import check_attention
 from lowvit.quant.running import LOGITS, POOLED, TOKENS, Outputs
 

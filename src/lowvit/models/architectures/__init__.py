@@ -1,0 +1,1 @@
+"""Architectures beyond timm's own."""

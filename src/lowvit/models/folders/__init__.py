@@ -1,0 +1,1 @@
+"""Models as other libraries save them, on disk or on the hub."""

@@ -1,1 +1,0 @@
-"""Models from the hub, and from transformers, open_clip and peft."""

@@ -19,10 +19,14 @@ from runtimes import traced_once  # noqa: F401
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import lowvit
+from lowvit.training.run import run_folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)  # torch and transformers make each collection slow
+gc.freeze()
+os.fsync = lambda descriptor: None  # no test pulls the plug
+run_folder._PACKAGE /= "ops"  # each of a thousand runs would zip all of the source
 ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))  # a second for each export
 # pytest listens to loggers that do not propagate, and torch then writes out every graph that it traces.
 logging.getLogger("torch.__trace").propagate = True

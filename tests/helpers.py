@@ -4,6 +4,7 @@ import copy
 import json
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -35,6 +36,12 @@ def tiny(architecture="vit_tiny_patch16_224", side=SIDE, classes=CLASSES, seed=0
                 torch.randn_like(parameter) * (parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2) / 2
             )
     return model
+
+
+def cases(names, long):
+    """For parametrize. Those in ``long`` run only with `pytest -m long`."""
+    assert set(long.split()) <= set(names)
+    return [pytest.param(name, marks=[pytest.mark.long] * (name in long.split())) for name in names]
 
 
 def images(count=16, side=SIDE, seed=1):

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the quantizer, compile, device and resume tests on the oldest torch that pyproject.toml allows.
+# Run the tests on the oldest torch that pyproject.toml allows.
 # usage: tools/test_oldest_torch.sh [PYTEST_ARGUMENT...]     OLDEST_VENV names the environment, which takes about 6 GB
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -10,5 +10,4 @@ venv=${OLDEST_VENV:-.venv-oldest}
 "$venv/bin/pip" install -q "torch==$oldest" -e ".[test]"
 "$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
 
-[ $# -gt 0 ] || set -- tests/ops tests/quant tests/calibration tests/devices tests/training/test_{resume,ranks,stops}.py
 "$venv/bin/python" -m pytest -n 2 "$@"

@@ -42,7 +42,7 @@ def test_a_quantizers_figures():
 def test_bits_go_where_the_harm_is():
     model = quantized(3, 3)
     allocator = Allocator(model, {}, Sizes(model, "packed"))
-    allocator.harm = dict.fromkeys(allocator.present, 1.0) | {
+    allocator.sensitivity = dict.fromkeys(allocator.present, 1.0) | {
         "blocks.0.mlp.fc1.weight": 100,
         "blocks.1.mlp.fc1.weight": 0.01,
     }

@@ -166,7 +166,7 @@ def test_the_originals_training_line_translates():
 def test_each_original_flag_sets_its_options_and_prints_a_line_that_does_too(change, expected, data, monkeypatch):
     jobs = []
     for command in "vvtq", "train":
-        monkeypatch.setattr(f"lowvit.cli.{command}.train_and_print", lambda job, _: jobs.append(job.flat()))
+        monkeypatch.setattr(f"lowvit.cli.commands.{command}.train_and_print", lambda job, _: jobs.append(job.flat()))
     base = ["--data", str(data), "--save_checkpoint_path", "O", "--wbits", "4", "--abits", "4"]
     base += ["--softlabel_path", "L", "--sched", "multistep"]
     run(["vvtq", *base])

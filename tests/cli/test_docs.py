@@ -28,10 +28,8 @@ from lowvit.models.pixels import centre
 from lowvit.tasks.table import TASKS
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", "docs/training.md", "docs/python.md", "docs/export.md", "docs/analysis.md", "docs/resuming.md"]
-PAGES += ["docs/c.md", "docs/web.md"]
-WITH_RUN = PAGES[3:]
-PAGES += ["docs/models.md", "docs/walkthrough.md", "docs/search.md", "docs/quantize.md"]
+WITH_RUN = ["docs/export.md", "docs/c.md"]
+PAGES = ["README.md", "docs/quantize.md", "docs/models.md", "docs/training.md", "docs/python.md", *WITH_RUN]
 
 
 def blocks(page, language):
@@ -52,7 +50,9 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
     lowvit.save(tiny(classes=()), "tiny-encoder")
     stand_ins = {"google": model_file, "microsoft": model_file, "facebook": "tiny-encoder"}
     for command in commands:
-        command += ["--calib-steps", "3"] * ("thorough" in command)
+        command += ["--calib-images", "8"] * ("--wbits" in command)
+        if "--epochs" in command[:-1] and command[place := command.index("--epochs") + 1] != "0":
+            command[place] = "1"
         run([str(stand_ins.get(word.partition("/")[0], word)) for word in command])
     assert capsys.readouterr().out or page == "docs/python.md"
     monkeypatch.setattr(lowvit, "compile", lambda model: model)  # tested on its own
@@ -77,35 +77,44 @@ def test_commands_and_snippets_run(page, tmp_path, monkeypatch, data, model_file
         assert abs(names["x"] - lowvit.transform(model)("cat.jpg").numpy()).max() < 0.02
 
 
-def test_the_walk_throughs_of_answers(tmp_path, monkeypatch, data, capsys):
+def test_the_ways_to_check_a_model(tmp_path, monkeypatch, data, quantized_run, model_file, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(data, "photos")
+    shutil.copytree(quantized_run, "run")
     shutil.copy(data / "val/red/2.png", "cat.jpg")
     save_family("dinov2", tmp_path / "dinov2-small")
-    detector = save_family("detr", tmp_path / "detr-resnet-50")
-    detector.class_labels_classifier.bias.data[1] += 4
-    detector.save_pretrained("detr-resnet-50")
-    for line in "".join(blocks("docs/predict.md", "sh")).splitlines():
-        run(shlex.split(line.replace("facebook/", ""))[1:])
+    commands = "".join(blocks("docs/check.md", "sh")).replace("google/vit-base-patch16-224", str(model_file))
+    for line in commands.replace("facebook/", "").splitlines():
+        run(shlex.split(line)[1:])
     capsys.readouterr()
-    exec(*blocks("docs/predict.md", "python"), {})
-    assert capsys.readouterr().out.startswith("['val/red/2.png'") and ",green," in Path("boxes.csv").read_text()
+    exec(*blocks("docs/check.md", "python"), {})
+    assert capsys.readouterr().out.startswith("['val/red/2.png'")
 
+
+def test_the_c_that_decodes_boxes(tmp_path, monkeypatch, data):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(data / "val/red/2.png", "cat.jpg")
+    detector = save_family("detr", tmp_path / "detr")
+    detector.class_labels_classifier.bias.data[1] += 4
+    detector.save_pretrained("detr")
+    cli("quantize detr --wbits 8 --out run --data", data)
+    cli("export run --format c --out detector-c")
     main = "static float x[MODEL_OUTPUT_FLOATS];"
     main += "int main(void) { print_boxes(x, 24, 20 * !!fread(x, 4, sizeof x / 4, stdin)); }"
-    Path("boxes.c").write_text("".join([*blocks("docs/predict.md", "c"), main]))
+    Path("boxes.c").write_text("".join([blocks("docs/c.md", "c")[1], main]))
     subprocess.run("cc -Wall -Wextra -Werror -Idetector-c boxes.c detector-c/model.c -lm".split(), check=True)
     model = lowvit.load("detector-c")
     floats = torch.cat([x.flatten() for x in model(lowvit.transform(model)("cat.jpg")[None]).values()])
     printed = subprocess.check_output("./a.out", input=floats.numpy().tobytes()).decode().splitlines()
     expected = lowvit.predict(model, "cat.jpg")[0]["predictions"]
+    assert expected
     assert sorted(line.split(" at")[0] for line in printed) == sorted(f"green {b['probability']:.2f}" for b in expected)
 
 
 def test_the_examples_of_extending_work(tmp_path, monkeypatch, train, quantized_run, capsys):
     for table, key in (VISION_TOWERS, "BlipModel"), (TASKS, "pixels"), (EXPORTERS, "codes"):
         monkeypatch.setitem(table, key, None)  # so that it is taken out afterwards
-    for snippet in blocks("docs/extending.md", "python"):
+    for snippet in blocks("docs/architecture.md", "python"):
         exec(snippet, {})
 
     blip = shaken(hf.BlipModel(hf.BlipConfig(text_config=TEXT, vision_config=MLP)))

@@ -58,12 +58,20 @@ def test_a_step_keeps_to_the_device_and_never_waits_for_it(train, labels, model_
         return result
 
     monkeypatch.setattr(Stepper, "__call__", watched)
-    assert summary(train(options.format(labels=labels, teacher=model_file)))["step"] == 6
+    assert (
+        summary(train(options.format(labels=labels, teacher=model_file), *["--calib-images 8"] * ("bits" in options)))[
+            "step"
+        ]
+        == 6
+    )
     assert len(waits) >= 5 and [place for places in waits.values() for place in places] == []
 
 
 def test_a_stopped_run_resumes_on_the_device(train, monkeypatch):
-    options, real = "--wbits 3 --abits 3 --calib ranges --freeze-above 0.01 --resume auto", Stepper.__call__
+    options, real = (
+        "--wbits 3 --abits 3 --calib ranges --calib-images 8 --freeze-above 0.01 --resume auto",
+        Stepper.__call__,
+    )
     whole = train(options, out="whole")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Stepper, "__call__", lambda self, step, batch: 1 / 0 if step == 3 else real(self, step, batch))
@@ -73,7 +81,7 @@ def test_a_stopped_run_resumes_on_the_device(train, monkeypatch):
 
 @pytest.mark.parametrize("options", ["", "--bits 4 --abits 4"])
 def test_bits_are_placed_on_the_device(model_file, data, tmp_path, options):
-    cli("quantize", model_file, options, "--data", data, "--out", tmp_path / "run")
+    cli("quantize", model_file, options, "--calib-images 8 --val-images 8 --data", data, "--out", tmp_path / "run")
     assert summary(tmp_path / "run")["scores"]["last"]["kl"] < 0.02
 
 

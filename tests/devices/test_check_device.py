@@ -25,6 +25,7 @@ def check_device(monkeypatch, tmp_path):
     return check_device
 
 
+@pytest.mark.long
 def test_every_check_passes_here(check_device, capsys):
     assert check_device.main([]) == 0
     assert capsys.readouterr().out.count("| passed |") == 6

@@ -188,7 +188,7 @@ def test_pixels_give_the_same_as_their_floats_on_a_wide_image(tmp_path):
 
 
 def test_the_manuals_example_gives_the_logits(exported, tmp_path):
-    (example,) = re.findall(r"```c\n(.*?)```", (Path(__file__).parents[2] / "docs/c.md").read_text(), re.S)
+    example, _ = re.findall(r"```c\n(.*?)```", (Path(__file__).parents[2] / "docs/c.md").read_text(), re.S)
     folder = shutil.copytree(exported, tmp_path / "c")
     (folder / "example.c").write_text(example)
     assert not start(

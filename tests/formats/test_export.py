@@ -95,7 +95,7 @@ def test_every_option_exports_to_integer_kernels_and_loads_in_openvino(tmp_path,
     "model",
     [
         {"architecture": "swin_tiny_patch4_window7_224", "depths": (1, 1)},
-        {"architecture": "sret_t", "side": 32, "width": 8},
+        pytest.param({"architecture": "sret_t", "side": 32, "width": 8}, marks=pytest.mark.long),
         {"architecture": "deit_tiny_distilled_patch16_224", "depth": 1},
     ],
 )

@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 import torch
 from families import SIDE, TIMM, TRANSFORMERS, save_family
-from helpers import cli, images
+from helpers import cases, cli, images
 
 import lowvit
 from lowvit.data.batches import centre_views
@@ -49,7 +49,7 @@ def error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize("name", [*TRANSFORMERS, *TIMM])
+@pytest.mark.parametrize("name", cases(TRANSFORMERS | TIMM, "vit dinov2 swinv2 beit yolos timm-swinv2 timm-eva02"))
 def test_a_folder_becomes_checked_files_with_all_its_outputs(name, tmp_path, train, data, caplog):
     names, bases, has_fixed_stream = EXPECTED[name]
     own = save_family(name, tmp_path / "model")

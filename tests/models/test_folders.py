@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from hashlib import sha256
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from safetensors.torch import load_file, save_file
 import lowvit
 from lowvit import LowvitError
 from lowvit.checkpoint.container import ModelFile, write_file
+from lowvit.data.labels.migration import earlier_digest
 from lowvit.models.card import Normalize, Preprocessing
 from lowvit.models.folders import hub
 from lowvit.models.pixels import centre
@@ -171,13 +174,15 @@ def test_a_folder_without_a_processor_needs_its_preprocessing(vit, tmp_path):
 def test_a_vit_keeps_the_names_and_the_card_of_format_version_1(vit, tmp_path):
     model = lowvit.quantize(lowvit.load(tmp_path), 4, calibration=images(4, SIDE), exclude="blocks.1.attn.qkv")
     assert model.blocks[1].attn.qkv.weight_quantizer is None and model.blocks[1].mlp.fc2.weight_quantizer
-    assert repr(model.card) == (
+    described = (
         "Card(architecture='lowvit_hf_vit', preprocessing=Preprocessing(size=(32, 32), mean=(0.5, 0.5, 0.5), "
         "std=(0.5, 0.5, 0.5), interpolation='bilinear', crop_pct=1.0, crop_mode='squash'), classes=('blue', 'green', "
         "'red'), wordnet_ids=(), args={'img_size': (32, 32), 'patch_size': (8, 8), 'embed_dim': 16, 'depth': 2, "
         "'num_heads': 2, 'mlp_ratio': 2.03125, 'qkv_bias': True, 'act_layer': 'gelu', 'norm_eps': 1e-12, "
         "'num_classes': 3})"
     )
+    content = described.encode() + b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+    assert earlier_digest(model, Path(__file__).parents[1] / "formats/version1/labels") == sha256(content).hexdigest()
 
 
 @pytest.mark.parametrize("name", ["vit", "clip", "siglip"])

@@ -58,7 +58,7 @@ DETECTORS = {
 }
 
 
-@pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.parametrize("name", [pytest.param("deformable", marks=pytest.mark.long), "rt"])
 def test_detectors_with_sigmoids(name, tmp_path, data):
     model = DETECTORS[name]()
     folder = saved(tmp_path / "float", model, hf.RTDetrImageProcessor(**SQUARE))

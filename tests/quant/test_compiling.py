@@ -27,6 +27,7 @@ def _gradients(model, x):
     return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
 
 
+@pytest.mark.long
 def test_inductor_gives_the_eager_gradients():
     model = quantized(model=tiny(proj_drop_rate=0.1), offsets="all", input_steps="token").train()
     compiled = lowvit.compile(copy.deepcopy(model), exact_gradients=True)
@@ -138,7 +139,7 @@ def test_a_short_batch_is_not_compiled_again(counter):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("name", ["swinv2", "detr"])
+@pytest.mark.parametrize("name", [pytest.param("swinv2", marks=pytest.mark.long), "detr"])
 def test_blocks_of_transformers_compile_whole_or_say_so(tmp_path, train, name, monkeypatch, caplog):
     torch._dynamo.reset()
     monkeypatch.setattr(compiling, "_inductor", counter := CompileCounterWithBackend("eager"))

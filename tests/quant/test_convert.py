@@ -16,7 +16,6 @@ from lowvit.quant.convert import apply_plan, plan_of
 from lowvit.quant.options import QuantOptions
 from lowvit.quant.quantizer import quantizers, set_enabled
 
-# The table in docs/models.md.
 COVERED = [
     "deit_tiny_patch16_224",
     "deit_tiny_distilled_patch16_224",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from c_exports import BUILDS, build, export_c, floats_from, write_ppm
-from helpers import coded, quantized, tiny
+from helpers import cases, coded, quantized, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from networks import every_operator
@@ -67,20 +67,20 @@ def floating_point_cases():
         yield [step], (2 * x + 1).view(-1, size) @ hadamard(size).sign(), 0
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", cases(BUILDS, "arm32 risc-v"))
 def test_sums_are_exact_and_floats_are_close(name, tmp_path, shared):
     rng = np.random.default_rng(0)
-    cases = [product(rng, *widths) for widths in itertools.product(range(2, 9), range(1, 9)) for _ in range(3)]
+    checks = [product(rng, *widths) for widths in itertools.product(range(2, 9), range(1, 9)) for _ in range(3)]
     for inputs in 1020, 1024, 2100:  # around the most that 16 bits hold at W4A4
-        cases.append(product(rng, 4, 4, torch.full((7, inputs), 15), torch.tensor([[-8], [7]]).expand(2, inputs)))
-    cases += floating_point_cases()
-    outputs = {str(i): (steps[-1].target, (wanted.numel(),)) for i, (steps, wanted, _) in enumerate(cases)}
-    program, card = Program([step for steps, *_ in cases for step in steps], outputs), tiny().card
+        checks.append(product(rng, 4, 4, torch.full((7, inputs), 15), torch.tensor([[-8], [7]]).expand(2, inputs)))
+    checks += floating_point_cases()
+    outputs = {str(i): (steps[-1].target, (wanted.numel(),)) for i, (steps, wanted, _) in enumerate(checks)}
+    program, card = Program([step for steps, *_ in checks for step in steps], outputs), tiny().card
     write_contents(contents_of(program, card, Memory(program)), tmp_path)
     write_ppm(tmp_path / "image.ppm", card.preprocessing.size)
     for kernels, command in build(name, tmp_path, shared).items():
         found = torch.from_numpy(floats_from(tmp_path, kernels, command, "-t", 3)).double()
-        for part, (_, wanted, tolerance) in zip(found.split([case[1].numel() for case in cases]), cases, strict=True):
+        for part, (_, wanted, tolerance) in zip(found.split([case[1].numel() for case in checks]), checks, strict=True):
             torch.testing.assert_close(part, wanted.flatten().double(), atol=tolerance, rtol=tolerance)
 
 
@@ -114,7 +114,7 @@ def test_one_of_those_models_has_every_operator():
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", cases(BUILDS, "arm32 risc-v"))
 def test_all_kernels_give_the_checked_bits_on_any_threads(name, kind, tmp_path, shared):
     model = MODELS[kind]()
     (expected,) = export_c(model, tmp_path)(write_ppm(tmp_path / "image.ppm", model.card.preprocessing.size)).values()

@@ -135,9 +135,10 @@ def write_coco(path, model, folder, prefix=""):
 
 @pytest.mark.parametrize("place", ["images/_annotations.coco.json", "annotations/instances.json", "labels.json"])
 def test_a_coco_file_gives_labels(place, models, tmp_path):
-    model, photos = models / "yolos", write_images(tmp_path / "images", 6, classes=())
-    path = write_coco(tmp_path / place, model, photos)
-    for data in tmp_path, path:
+    root = tmp_path / "set"  # the folders beside it are searched too, and those of other tests have images
+    model, photos = models / "yolos", write_images(root / "images", 6, classes=())
+    path = write_coco(root / place, model, photos)
+    for data in root, path:
         score = lowvit.evaluate(model, data)
         assert score["boxes"] == 24 and score["boxes_found"] == 100 and score["box_ap"] > 90 and score["labelled"]
     path.write_text(path.read_text().replace("Green", "red"))

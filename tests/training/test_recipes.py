@@ -55,7 +55,7 @@ PAPERS_SETTINGS = {
 def test_a_recipe_has_the_papers_settings(name, bits, data, monkeypatch):
     jobs = []
     for command in "vvtq", "train":  # or the first import of vvtq would keep the stand-in
-        monkeypatch.setattr(f"lowvit.cli.{command}.train_and_print", lambda job, _: jobs.append(job.flat()))
+        monkeypatch.setattr(f"lowvit.cli.commands.{command}.train_and_print", lambda job, _: jobs.append(job.flat()))
     usual = "--mean 0.485 0.456 0.406 --std 0.229 0.224 0.225 --class-order imagenet"
     cli(
         "train --labels L --finetune F --out O --data", data, usual, "--config", RECIPES / f"{name}-w{bits}a{bits}.yaml"

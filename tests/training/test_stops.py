@@ -71,6 +71,7 @@ def test_a_signal_to_every_process_saves_and_so_does_a_killed_worker(start, trai
     assert same(*(weights(train(OPTIONS, out=out) / "last.safetensors") for out in ("run", "whole")))
 
 
+@pytest.mark.long
 def test_two_ranks_with_workers_save_on_sighup_and_one_rank_resumes(start, train, tmp_path):
     job = start("--nproc 2 --workers 1")
     _signal_all(job, signal.SIGHUP)
@@ -105,6 +106,7 @@ main()
 """
 
 
+@pytest.mark.long
 def test_spawned_workers_read_a_store_of_more_shards_than_they_may_open_files(model_file, tmp_path):
     photos = write_images(tmp_path / "photos/train", 64).parent
     write_images(photos / "val", 3, seed=1)

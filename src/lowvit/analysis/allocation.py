@@ -50,7 +50,7 @@ class Allocator:
     def bytes(self, widths: Widths) -> int:
         return self.sizes.of_file({name.removesuffix(_WEIGHT): bits for name, bits in widths.items()})
 
-    def _harm_at(self, name: str, bits: float) -> float:
+    def _divergence_at(self, name: str, bits: float) -> float:
         return self.sensitivity[name] * STEP_PER_BIT ** (2 * (bits - self.present[name]))  # it follows the squared step
 
     def for_bitops(self, budget: float) -> Widths:
@@ -66,7 +66,7 @@ class Allocator:
                 pair = {operand: widths[operand] for operand in owner[name].operands if operand in widths}
                 price = owner[name].bitops(pair | {name: bits + 1}) - owner[name].bitops(pair)
                 if bits < MAX_BITS and price <= spare:
-                    offers.append((self._harm_at(name, bits) / price, price, name))
+                    offers.append((self._divergence_at(name, bits) / price, price, name))
             if not offers:
                 return widths
             _, price, name = max(offers)

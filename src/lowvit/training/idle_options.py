@@ -85,7 +85,11 @@ _RULES = (
     _for_schedules("lr_k_decay", "cosine poly"),
     _needs("lr_cycle_mul lr_cycle_decay", "lr_cycle_limit"),
     Rule("exact_gradients", lambda given: given.get("compile") is False, "does nothing with --no-compile"),
-    Rule("color_jitter", lambda given: "3a" not in given.get("aa", "3a"), "is turned off by timm beside --aa"),
+    Rule(
+        "color_jitter",
+        lambda given: "3a" not in given.get("aa", "3a"),
+        "is turned off by timm beside --aa. Give one of them",
+    ),
     Rule("smoothing", _ignores_labels, "is for the true labels, which a teacher replaces. Add --task-loss-weight"),
     Rule(f"{_OF_STEPS} {_OF_LOOP} val_interval classifier_only drop drop_path", _lacks_epochs, "--epochs 0", False),
     # A teacher still scores a float model on unlabelled images.

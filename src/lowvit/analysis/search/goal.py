@@ -15,7 +15,7 @@ from lowvit.quant.running import Outputs
 from lowvit.tasks.drop import Drop, least_error, paired_drop
 from lowvit.tasks.task import Measures, Task, Truth, joined
 
-POINTS_PER_KL = 50  # derived in docs/search.md
+POINTS_PER_KL = 50  # derived in docs/method.md
 _DOUBT = 0.5  # how far that rule may be off, as a share
 
 

@@ -10,6 +10,7 @@ import platform
 import statistics
 import threading
 import time
+from contextlib import nullcontext
 
 import psutil
 import torch
@@ -21,7 +22,7 @@ from lowvit.quant.blocks import blocks_of
 from lowvit.stepping.constraints import ConstraintOptions, Constraints
 
 VARIANTS = (
-    "float float-compiled float-bf16 lowvit lowvit-exact lowvit-reg lowvit-token lowvit-eager "
+    "float float-compiled float-onednn float-bf16 lowvit lowvit-exact lowvit-reg lowvit-token lowvit-eager "
     "brevitas brevitas-compiled torchao torchao-compiled"
 )
 DEVICE = devices.current()
@@ -62,7 +63,9 @@ class Variant:
             return torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
 
     def step(self):
-        plain = timed(lambda: self.loss().backward())
+        # As in the commands. The others have torch's default.
+        with devices.quick_float32() if "lowvit" in self.name or "onednn" in self.name else nullcontext():
+            plain = timed(lambda: self.loss().backward())
         extra = timed(self.constraints.add_gradients) if self.constraints else 0
         plain += timed(self.optimizer.step) + timed(self.optimizer.zero_grad)
         if self.constraints:

@@ -93,6 +93,10 @@ def test_a_table_is_refused_in_a_short_line(tmp_path, text, message):
     assert len(str(refusal.value)) < 400 and "\n" not in str(refusal.value)
 
 
+def test_the_separator_is_the_one_that_sets_a_photo_apart(tmp_path):
+    assert labels_of(table(tmp_path, "0.png;1,5\n1.png;2,5\n"), label_separator="|") == ["1,5", "2,5"]
+
+
 def test_a_table_of_50000_columns_is_read(tmp_path):
     header, zeros = ",".join(f"c{number}" for number in range(50_000)), ",0" * 49_999
     assert labels_of(table(tmp_path, f"path,{header}\n0.png,1{zeros}\n1.png{zeros},1\n")) == ["c0", "c49999"]

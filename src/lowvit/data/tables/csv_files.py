@@ -21,8 +21,9 @@ _MOST_TITLE_LINES, _LONGEST_LINE, _TRIED = 30, 4_000_000, 10_000  # the last two
 
 
 def _delimiter(line: str) -> str:
-    """The one that cuts the line most often."""
-    return max(_DELIMITERS, key=lambda delimiter: len(_cells(line[:_TRIED], delimiter)))
+    """The one that sets a photo apart, or else cuts the line most often. csv.Sniffer would take any comma."""
+    cuts = {delimiter: _cells(line[:_TRIED], delimiter) for delimiter in _DELIMITERS}
+    return max(cuts, key=lambda delimiter: (any(map(is_photo, cuts[delimiter])), len(cuts[delimiter])))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -7,11 +7,12 @@ the whole process for good, so tests use it in a process of its own.
 
 import traceback
 from contextlib import contextmanager
+from functools import cache
+from operator import attrgetter
 from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -74,6 +75,27 @@ class OnDevice(torch.Tensor):
         return f"OnDevice({self.values_on_host})"
 
 
+def _tensors(values):
+    """An operator's arguments nest only in lists. torch's pytree would take most of the tests' time."""
+    lists = [value if isinstance(value, list | tuple) else (value,) for value in values]
+    return [value for values in lists for value in values if isinstance(value, torch.Tensor)]
+
+
+def _each(change, kind, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_each(change, kind, item) for item in value])
+    return change(value) if isinstance(value, kind) else value
+
+
+def _on_host(value):
+    return _each(attrgetter("values_on_host"), OnDevice, value)
+
+
+@cache
+def _has_aliases(func):
+    return any(part.alias_info for part in (*func._schema.arguments, *func._schema.returns))
+
+
 def _check(func, args, kwargs, tensors, target):
     on_host = [t for t in tensors if not isinstance(t, OnDevice)]
     if func in _COPIES:
@@ -89,13 +111,13 @@ def _check(func, args, kwargs, tensors, target):
     if func in _COPIES or (func in _INDEXING and isinstance(args[0], OnDevice)) or len(on_host) == len(tensors):
         return
     # A scalar on the host may be read by an elementwise operator, and nothing else may.
-    written = func._schema.is_mutable and not isinstance(tree_leaves(kwargs.get("out", args[0]))[0], OnDevice)
+    written = func._schema.is_mutable and not isinstance(_tensors([kwargs.get("out", args[0])])[0], OnDevice)
     if written or any(t.ndim for t in on_host) or (on_host and func.overloadpacket in (aten.stack, aten.cat)):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {func}.")
 
 
 def _run(func, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = _tensors([*args, *kwargs.values()])
     any_on_device = any(isinstance(t, OnDevice) for t in tensors)
     target = torch.device(kwargs["device"]).type == NAME if kwargs.get("device") else any_on_device
     if not (target or any_on_device):
@@ -103,14 +125,14 @@ def _run(func, args, kwargs):
     _check(func, args, kwargs, tensors, isinstance(args[0], OnDevice) if func is aten.copy_.default else target)
     if target and kwargs.get("generator") is not None:
         raise RuntimeError(f"Expected a generator of the device, in {func}.")
-    host_args, host_kwargs = tree_map(lambda x: x.values_on_host if isinstance(x, OnDevice) else x, (args, kwargs))
+    host_args, host_kwargs = _on_host(args), {name: _on_host(value) for name, value in kwargs.items()}
     result = func(
         *host_args, **host_kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") and target else {})
     )
     if not target or (func is aten.copy_.default and not isinstance(args[0], OnDevice)):
         return args[0] if func is aten.copy_.default else result
-    wrapped = tree_map(lambda x: OnDevice(x) if isinstance(x, torch.Tensor) else x, result)
-    return return_and_correct_aliasing(func, args, kwargs, wrapped)
+    wrapped = _each(OnDevice, torch.Tensor, result)
+    return return_and_correct_aliasing(func, args, kwargs, wrapped) if _has_aliases(func) else wrapped
 
 
 class _Factories(TorchDispatchMode):

@@ -37,7 +37,7 @@ def quantize(tmp_path, model_file, data, capsys):
     return quantize
 
 
-@pytest.mark.parametrize("format", ["", "packed", "onnx", "qdq"])
+@pytest.mark.parametrize("format", ["", "packed", "onnx", pytest.param("qdq", marks=pytest.mark.long)])
 def test_it_ends_with_the_size_of_the_file_that_its_last_line_writes(quantize, format, data, capsys):
     printed = quantize("--bits 4" + f" --format {format}" * bool(format))
     *_, out = words = printed.rpartition("Next: lowvit ")[2].split()

@@ -49,7 +49,9 @@ def error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize("name", cases(TRANSFORMERS | TIMM, "vit dinov2 swinv2 beit yolos timm-swinv2 timm-eva02"))
+@pytest.mark.parametrize(
+    "name", cases(TRANSFORMERS | TIMM, "vit dinov2 dinov3 siglip swinv2 beit yolos timm-swinv2 timm-eva02")
+)
 def test_a_folder_becomes_checked_files_with_all_its_outputs(name, tmp_path, train, data, caplog):
     names, bases, has_fixed_stream = EXPECTED[name]
     own = save_family(name, tmp_path / "model")

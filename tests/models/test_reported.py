@@ -58,7 +58,7 @@ DETECTORS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param("deformable", marks=pytest.mark.long), "rt"])
+@pytest.mark.parametrize("name", DETECTORS)
 def test_detectors_with_sigmoids(name, tmp_path, data):
     model = DETECTORS[name]()
     folder = saved(tmp_path / "float", model, hf.RTDetrImageProcessor(**SQUARE))
@@ -72,6 +72,12 @@ def test_detectors_with_sigmoids(name, tmp_path, data):
     assert found and [box["probability"] for box in found] == pytest.approx(expected["scores"][:6].tolist(), abs=1e-4)
     score = lowvit.evaluate(folder, data, reference=folder)
     assert score["boxes_found"] == 100 and score["box_ap"] == pytest.approx(100) and score["loss"] < 1e-4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", DETECTORS)
+def test_detectors_with_sigmoids_export(name, tmp_path):
+    loaded = lowvit.load(saved(tmp_path / "float", DETECTORS[name](), hf.RTDetrImageProcessor(**SQUARE)))
     lowvit.save(quantized(8, 8, loaded), tmp_path / "packed.safetensors", packed=True)
     lowvit.export_onnx(loaded, tmp_path / "model.onnx")
     assert lowvit.outputs(lowvit.load(tmp_path / "model.onnx"), images(5, SIDE))["pred_boxes"].shape == (5, 6, 4)

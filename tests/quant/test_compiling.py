@@ -139,7 +139,8 @@ def test_a_short_batch_is_not_compiled_again(counter):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("name", [pytest.param("swinv2", marks=pytest.mark.long), "detr"])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["swinv2", "detr"])
 def test_blocks_of_transformers_compile_whole_or_say_so(tmp_path, train, name, monkeypatch, caplog):
     torch._dynamo.reset()
     monkeypatch.setattr(compiling, "_inductor", counter := CompileCounterWithBackend("eager"))

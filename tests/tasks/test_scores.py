@@ -173,5 +173,6 @@ def test_a_run_is_scored_reported_and_trained_by_its_task(name, key, caption, mo
 
 
 def test_a_search_keeps_the_tasks_own_score(models, segmented, tmp_path, capsys):
-    cli("search --max-drop 5 --model", models / "depth-anything", "--data", segmented, "--out", tmp_path / "run")
+    model = models / "depth-anything"
+    cli("search --max-drop 5 --format c --model", model, "--data", segmented, "--out", tmp_path / "run")
     assert summary(tmp_path / "run")["scores"]["last"]["delta1"] > 90

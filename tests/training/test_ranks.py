@@ -78,6 +78,7 @@ def test_two_nodes_match_one_process(train, data, model_file, labels, tmp_path, 
     assert capsys.readouterr().out in outputs[0]
 
 
+@pytest.mark.long
 def test_a_dead_rank_ends_the_job_and_a_restart_continues_it(train, data, model_file, tmp_path):
     options = "--opt sgd --lr 0.01 --epochs 1 --batch-size 8 --save-every 16 --resume auto"
     script = _script(

@@ -79,6 +79,7 @@ def test_two_ranks_with_workers_save_on_sighup_and_one_rank_resumes(start, train
     assert summary(train(OPTIONS))["step"] == 120
 
 
+@pytest.mark.long
 def test_a_closed_pipe_and_a_hangup_under_nohup_leave_the_run_going(start, tmp_path):
     reader, writer = os.pipe()
     job = start("", stdout=writer, stderr=writer, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))

@@ -33,7 +33,7 @@ def test_an_encoder_goes_through_every_command_without_labels(train, tmp_path, p
         write_images(tmp_path / "flat/train", 48, classes=None).parent,
     )
     write_images(flat / "val", 24, classes=None, seed=1)
-    run = train("--wbits 3 --abits 3 --calib ranges --epochs 4 --lr 1e-3", model=tmp_path / "model", data=flat)
+    run = train("--wbits 3 --abits 3 --calib ranges --epochs 4", model=tmp_path / "model", data=flat)
     scores = summary(run)["scores"]
     assert "Patch cosine" in capsys.readouterr().out
     assert [scores["reference"][name] for name in ("cosine", "patch_cosine", "recall10")] == pytest.approx([1, 1, 1])

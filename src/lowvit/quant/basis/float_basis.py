@@ -111,7 +111,7 @@ def _enter(model: nn.Module, method: str, is_root: bool, *args: Any, **kwargs: A
 
 def _at_last_norm(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """For those who call a model's parts by hand: this norm gives float's features, and a head takes them."""
-    forward, boundary = type(module).forward.__get__(module), boundary_of(module)
+    forward, boundary = partial(type(module).forward, module), boundary_of(module)
     if boundary is None or (_calls.are_rotated and not _calls.has_new_head):
         return forward(*args, **kwargs)
     reads, writes = (basis if basis and basis.scale else None for basis in (boundary.reads, boundary.writes))

@@ -76,9 +76,9 @@ class OnDevice(torch.Tensor):
 
 
 def _tensors(values):
-    """An operator's arguments nest only in lists. torch's pytree would take most of the tests' time."""
+    """An operator's arguments nest only in lists. torch's pytree is slow, and this runs for every operator."""
     lists = [value if isinstance(value, list | tuple) else (value,) for value in values]
-    return [value for values in lists for value in values if isinstance(value, torch.Tensor)]
+    return [value for items in lists for value in items if isinstance(value, torch.Tensor)]
 
 
 def _each(change, kind, value):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 from families import save_family
-from helpers import cli, images, same, summary, tiny, weights
+from helpers import cases, cli, images, same, summary, tiny, weights
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import lowvit
@@ -37,7 +37,7 @@ def quantize(tmp_path, model_file, data, capsys):
     return quantize
 
 
-@pytest.mark.parametrize("format", ["", "packed", "onnx", pytest.param("qdq", marks=pytest.mark.long)])
+@pytest.mark.parametrize("format", cases(["", "packed", "onnx", "qdq"], "qdq"))
 def test_it_ends_with_the_size_of_the_file_that_its_last_line_writes(quantize, format, data, capsys):
     printed = quantize("--bits 4" + f" --format {format}" * bool(format))
     *_, out = words = printed.rpartition("Next: lowvit ")[2].split()
